@@ -1,0 +1,28 @@
+"""A new model's weights."""
+
+import mlx.core as mx
+import numpy as np
+
+from gabctl import ops
+from gabctl.model.config import ModelConfig
+from gabctl.model.tensors import tensors
+
+
+def initial_weights(config: ModelConfig, seed: int) -> ops.Tree:
+    """The published start: matrices uniform in ±1/√n, gains at 1, biases at 0. The same on every device."""
+    random = np.random.default_rng(seed)
+    weights = {}
+    for name, tensor in tensors(config).items():
+        if tensor.role in ("gain", "bias"):
+            values = np.full(tensor.shape, tensor.role == "gain", np.float32)
+        else:
+            n = tensor.shape[-1]
+            if tensor.role == "embedding":
+                n = config.vocab
+            elif name.endswith("o_proj.weight"):
+                n = config.head_dim  # each head owns an output matrix in the original
+            values = random.random(tensor.shape, np.float32)
+            values -= 0.5
+            values *= 2 / n**0.5
+        weights[name] = mx.array(values)
+    return weights

@@ -1,0 +1,205 @@
+"""The transformer. Training, scoring and decoding share its one forward pass."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+import mlx.core as mx
+import numpy as np
+
+from gabctl import ops
+from gabctl.errors import InputError
+from gabctl.model.config import ModelConfig
+from gabctl.model.tensors import EMBEDDING, OUTPUT
+
+Weights = Mapping[str, ops.Weight]
+
+
+class Batch(NamedTuple):
+    """Rows of equal length. Every array is `[rows, length]`."""
+
+    ids: mx.array  # int32
+    targets: mx.array  # int32: the id that follows each one, or -1 where nothing is scored
+    starts: mx.array | None = None  # int32: where each token's conversation starts, in rows that hold several
+    real: mx.array | None = None  # bool: False for padding
+
+
+class Losses(NamedTuple):
+    cross_entropy: mx.array
+    routing: ops.RoutingStats | None  # losses averaged over the blocks; load is [blocks, experts]
+
+
+@dataclass
+class Pass:
+    """What one forward pass brings to every block, and what it collects from them."""
+
+    sequences: ops.Sequences
+    precision: ops.Precision
+    routing: ops.Routing | None = None
+    dropout: ops.Dropout | None = None
+    stats: list[ops.RoutingStats] = field(default_factory=list)
+
+    def dropout_at(self, site: int) -> ops.Dropout | None:
+        return self.dropout and self.dropout.at(site)
+
+
+class Norm:
+    def __init__(self, config: ModelConfig, weights: Weights, name: str) -> None:
+        self.gain, self.bias = weights[f"{name}.weight"], weights.get(f"{name}.bias")
+        self.epsilon = config.norm_epsilon
+
+    def __call__(self, h: mx.array) -> mx.array:
+        return ops.norm(h, self.gain, self.bias, self.epsilon)
+
+
+class Attention:
+    def __init__(self, config: ModelConfig, weights: Weights, layer: int) -> None:
+        name = f"model.layers.{layer}.self_attn"
+        q, k, v, o = (weights[f"{name}.{part}_proj.weight"] for part in "qkvo")
+        bias = weights.get(f"{name}.o_proj.bias")
+        self.weights = ops.AttentionWeights(q, k, v, o, bias, config.heads, config.rope_theta)
+        self.layer = layer
+
+    def __call__(self, x: mx.array, run: Pass, residual: mx.array) -> mx.array:
+        dropout = run.dropout_at(2 * self.layer)
+        return ops.attention(
+            x,
+            self.weights,
+            run.sequences,
+            layer=self.layer,
+            precision=run.precision,
+            residual=residual,
+            dropout=dropout,
+        )
+
+
+def _expert_weights(weights: Weights, name: str) -> ops.FeedForwardWeights:
+    up, down = weights[f"{name}.up_proj.weight"], weights[f"{name}.down_proj.weight"]
+    return ops.FeedForwardWeights(up, down, weights.get(f"{name}.up_bias"), weights.get(f"{name}.gate_proj.weight"))
+
+
+class FeedForward:
+    def __init__(self, weights: Weights, layer: int) -> None:
+        self.weights = _expert_weights(weights, f"model.layers.{layer}.mlp")
+        self.layer = layer
+
+    def __call__(self, x: mx.array, run: Pass, residual: mx.array) -> mx.array:
+        dropout = run.dropout_at(2 * self.layer + 1)
+        return ops.feed_forward(x, self.weights, precision=run.precision, residual=residual, dropout=dropout)
+
+
+class Mixture:
+    def __init__(self, config: ModelConfig, weights: Weights, layer: int) -> None:
+        self.router = weights[f"model.layers.{layer}.mlp.router.weight"]
+        self.experts = _expert_weights(weights, f"model.layers.{layer}.mlp.experts")
+        self.choices = config.experts_per_token
+
+    def __call__(self, x: mx.array, run: Pass, residual: mx.array) -> mx.array:
+        h, stats = ops.mixture(
+            x,
+            self.router,
+            self.experts,
+            choices=self.choices,
+            precision=run.precision,
+            residual=residual,
+            routing=run.routing,
+        )
+        if stats is not None:
+            run.stats.append(stats)
+        return h
+
+
+class Block:
+    def __init__(self, config: ModelConfig, weights: Weights, layer: int) -> None:
+        self.attention_norm = Norm(config, weights, f"model.layers.{layer}.input_layernorm")
+        self.attention = Attention(config, weights, layer)
+        self.feed_forward_norm = Norm(config, weights, f"model.layers.{layer}.post_attention_layernorm")
+        self.feed_forward = Mixture(config, weights, layer) if config.experts else FeedForward(weights, layer)
+
+    def __call__(self, h: mx.array, run: Pass) -> mx.array:
+        h = self.attention(self.attention_norm(h), run, residual=h)
+        return self.feed_forward(self.feed_forward_norm(h), run, residual=h)
+
+
+class Transformer:
+    """A config applied to weights, named as in `tensors`. It copies nothing, so it is cheap to build."""
+
+    def __init__(self, config: ModelConfig, weights: Weights, precision: ops.Precision = "f32") -> None:
+        self.config, self.precision = config, precision
+        self.embedding = weights[EMBEDDING]
+        self.blocks = [Block(config, weights, layer) for layer in range(config.layers)]
+        self.final_norm = Norm(config, weights, "model.norm")
+        self.output = weights.get(OUTPUT, self.embedding)
+
+    @classmethod
+    def from_stored(cls, config: ModelConfig, stored: Mapping[str, ops.Stored]) -> "Transformer":
+        """A model for inference on the current device. It computes in float32 only if that is how it is stored."""
+        precision: ops.Precision = "f32" if ops.dtype_of(stored[EMBEDDING]) == "f32" else "bf16"
+        return cls(config, {name: ops.place(weight) for name, weight in stored.items()}, precision)
+
+    def __call__(self, ids: mx.array, run: Pass) -> mx.array:
+        """The final, normalised state of each token of `ids` [tokens]."""
+        h = ops.embed(self.embedding, ids)
+        for block in self.blocks:
+            h = block(h, run)
+        return self.final_norm(h)
+
+    def _score(self, batch: Batch, run: Pass, scale: mx.array) -> tuple[mx.array, mx.array]:
+        h = self(batch.ids.flatten(), run)
+        return ops.cross_entropy(h, self.output, batch.targets.flatten(), scale, self.precision)
+
+    def training_losses(self, batch: Batch, scale: mx.array, capacity_factor: float, seed: mx.array) -> Losses:
+        """`scale` times the summed cross-entropy, with training's routing and with dropout from a uint32 `seed`."""
+        routing = ops.Routing(capacity_factor, None if batch.real is None else batch.real.flatten())
+        dropout = ops.Dropout(self.config.dropout, seed) if self.config.dropout else None
+        run = Pass(ops.Rows(batch.ids.shape[0], batch.starts), self.precision, routing, dropout)
+        cross_entropy, _ = self._score(batch, run, scale)
+        if not run.stats:
+            return Losses(cross_entropy, None)
+        balance, z, load = (mx.stack(list(per_block)) for per_block in zip(*run.stats, strict=True))
+        return Losses(cross_entropy, ops.RoutingStats(balance.mean(), z.mean(), load))
+
+    def token_losses(self, batch: Batch) -> mx.array:
+        """Each target's loss, `[rows, length]`, with 0 where nothing is scored. No token is dropped."""
+        run = Pass(ops.Rows(batch.ids.shape[0], batch.starts), self.precision)
+        return self._score(batch, run, mx.array(1.0))[1].reshape(batch.ids.shape)
+
+    def logits(self, ids: Sequence[int]) -> mx.array:
+        """The logits at every place of one sequence, without a cache."""
+        h = self(mx.array(np.asarray(ids, np.int32)), Pass(ops.Rows(1), self.precision))
+        return ops.linear(h, self.output, self.precision)
+
+    def new_cache(self) -> ops.Cache:
+        config = self.config
+        return ops.Cache(config.layers, config.heads, config.head_dim, config.context, self.precision)
+
+    def extend(
+        self, caches: Sequence[ops.Cache], ids: mx.array, counts: Sequence[int], *, every_place: bool = False
+    ) -> mx.array:
+        """Add `counts[i]` of the int32 `ids` [tokens] to each cached sequence in turn.
+
+        Returns the logits that follow each sequence, or those that follow every token. On a GPU they are lazy, and
+        `ids` may be too. The caller keeps the ids within the vocabulary.
+        """
+        if any(cache.length + count > cache.capacity for cache, count in zip(caches, counts, strict=True)):
+            raise InputError(f"the text does not fit the model's context of {self.config.context:,} tokens.")
+        sequences = ops.Continuations(tuple(caches), tuple(counts))
+        if ids.size == len(caches):
+            logits = self._decode(ids, sequences)
+        elif every_place:
+            logits = self._continue(ids, sequences)
+        else:
+            h = self(ids, Pass(sequences, self.precision))
+            last = mx.array(np.cumsum(counts, dtype=np.int32) - 1)
+            logits = ops.linear(ops.embed(h, last), self.output, self.precision)
+        for cache, count in zip(caches, counts, strict=True):
+            cache.length += count
+        return logits
+
+    def _continue(self, ids: mx.array, sequences: ops.Continuations) -> mx.array:
+        return ops.linear(self(ids, Pass(sequences, self.precision)), self.output, self.precision)
+
+    @cached_property
+    def _decode(self) -> Callable[[mx.array, ops.Continuations], mx.array]:
+        return ops.decoder(self._continue)

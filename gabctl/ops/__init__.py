@@ -1,0 +1,41 @@
+"""The few operations that the model is written on.
+
+Each has a definition in plain MLX, which a GPU runs, and Numba kernels, which a CPU runs. Callers never know which.
+Activations are float32 `[tokens, width]` between operations, whatever precision is used inside them.
+"""
+
+from gabctl.ops.arguments import (
+    AdamWStep,
+    AttentionWeights,
+    Cache,
+    Continuations,
+    Dropout,
+    FeedForwardWeights,
+    Routing,
+    RoutingStats,
+    Rows,
+    Sequences,
+    Tree,
+)
+from gabctl.ops.backend import Device, current_device, gpu_available, use_definitions, use_device
+from gabctl.ops.casting import cast, cast_part, to_float32
+from gabctl.ops.definitions.attention import attention, copy_cache, decoder
+from gabctl.ops.definitions.cross_entropy import cross_entropy
+from gabctl.ops.definitions.feed_forward import feed_forward, mixture
+from gabctl.ops.definitions.linear import embed, linear, matmul, place
+from gabctl.ops.definitions.norm import norm
+from gabctl.ops.definitions.training import accumulator, adamw, squared_norm
+from gabctl.ops.weights import (
+    BF16,
+    GROUP,
+    Adapted,
+    Dtype,
+    Part,
+    Precision,
+    Quantized,
+    Stored,
+    Weight,
+    dtype_of,
+    shape_of,
+    view,
+)

@@ -1,0 +1,116 @@
+"""What the operations take and give, besides activations and single weights."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+import mlx.core as mx
+
+from gabctl.ops.weights import Precision, Weight
+
+Tree: TypeAlias = dict[str, mx.array]
+
+
+@dataclass(frozen=True)
+class AttentionWeights:
+    query: Weight
+    key: Weight
+    value: Weight
+    output: Weight
+    output_bias: Weight | None
+    heads: int
+    rope_theta: float
+
+
+@dataclass(frozen=True)
+class FeedForwardWeights:
+    """`down(gelu(up x + bias))`, or `down(silu(gate x) × up x)` with a gate. A mixture's are stacked by expert."""
+
+    up: Weight
+    down: Weight
+    bias: Weight | None = None
+    gate: Weight | None = None
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The tokens are `count` independent rows of equal length."""
+
+    count: int
+    starts: mx.array | None = None  # int32 [count, length]: the first place in its row that each token may attend to
+
+
+@dataclass(eq=False)
+class Cache:
+    """The keys and values of one sequence's first `length` tokens. Lower `length` to cut the sequence back."""
+
+    layers: int
+    heads: int
+    head_dim: int
+    capacity: int
+    precision: Precision
+    length: int = 0
+    memory: Any = field(default=None, repr=False)  # made and laid out by whichever back end runs attention
+
+
+@dataclass(frozen=True)
+class Continuations:
+    """The tokens continue cached sequences: the first `counts[0]` follow `caches[0]`, and so on."""
+
+    caches: tuple[Cache, ...]
+    counts: tuple[int, ...]
+
+
+Sequences: TypeAlias = Rows | Continuations
+
+
+@dataclass(frozen=True)
+class Dropout:
+    """Whether an element survives is a hash of the seed and its index, so every device drops the same ones."""
+
+    rate: float
+    seed: mx.array  # a uint32 scalar
+
+    def at(self, site: int) -> "Dropout":
+        """The independent dropout of one place in the model."""
+        return Dropout(self.rate, self.seed * 0x01000193 + (site + 1) * 0x632BE5AB % 2**31)
+
+    @property
+    def threshold(self) -> int:
+        """An element is dropped if the top 24 bits of its hash are below this."""
+        return round(self.rate * 2**24)
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How a mixture routes while it is trained."""
+
+    capacity_factor: float  # 0 drops nothing
+    real: mx.array | None = None  # bool [tokens]: False for padding, which reaches no expert
+
+
+class RoutingStats(NamedTuple):
+    balance: mx.array
+    z: mx.array
+    load: mx.array  # [experts]: each one's share of the assignments, before drops
+
+
+@dataclass(frozen=True)
+class AdamWStep:
+    """One update, with bias correction and decoupled weight decay."""
+
+    number: int  # counted from 1
+    lr: float
+    betas: tuple[float, float] = (0.9, 0.999)
+    epsilon: float = 1e-8
+    weight_decay: float = 0.01
+    gradient_scale: float = 1.0  # what clipping multiplies the gradients by
+
+    def coefficients(self) -> list[float]:
+        """The gradient's scale, both betas, the weight's decay factor, the step size and epsilon.
+
+        Bias correction is folded into the last two.
+        """
+        first, second = self.betas
+        root = (1 - second**self.number) ** 0.5
+        size = self.lr * root / (1 - first**self.number)
+        return [self.gradient_scale, first, second, 1 - self.lr * self.weight_decay, size, self.epsilon * root]

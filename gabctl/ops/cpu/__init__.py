@@ -1,0 +1,1 @@
+"""Each operation as Numba kernels, for a CPU. Modules mirror those of `definitions`."""

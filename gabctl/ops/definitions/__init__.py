@@ -1,0 +1,1 @@
+"""Each operation in plain MLX: the specification, and what a GPU runs."""

@@ -1,0 +1,77 @@
+"""Placing weights, looking up their rows and multiplying by them."""
+
+from dataclasses import replace
+
+import mlx.core as mx
+import numpy as np
+
+from gabctl.ops.backend import current_device, operation
+from gabctl.ops.weights import GROUP, Adapted, Precision, Quantized, Stored, Weight, to_mlx
+
+COMPUTE = {"f32": mx.float32, "bf16": mx.bfloat16}
+
+
+def as_array(weight: Weight) -> mx.array:
+    if not isinstance(weight, mx.array):
+        raise TypeError(f"a {type(weight).__name__} cannot be used here until `place` has made it an array")
+    return weight
+
+
+@operation
+def place(weight: Stored) -> Weight:
+    """A stored weight, ready for the operations. A GPU gets a copy; the CPU kernels read it where it lies."""
+
+    def gathered(arrays: list[np.ndarray]) -> mx.array:
+        array = to_mlx(np.stack(arrays) if isinstance(weight, tuple) else arrays[0])
+        mx.eval(array)
+        return array
+
+    parts = weight if isinstance(weight, tuple) else (weight,)
+    if isinstance(parts[0], Quantized):
+        names = "codes", "scales", "biases"
+        codes, scales, biases = (gathered([getattr(part, name) for part in parts]) for name in names)
+        return Quantized(codes, scales, biases, parts[0].columns)
+    return gathered([np.asarray(part) for part in parts])
+
+
+@operation
+def embed(table: Weight, ids: mx.array) -> mx.array:
+    """The table's rows, in float32. The caller keeps `ids` in range."""
+    if isinstance(table, Quantized):
+        scales, biases = (side[ids].astype(mx.float32) for side in (table.scales, table.biases))
+        return mx.dequantize(table.codes[ids], scales, biases, GROUP, table.bits)[:, : table.columns]
+    return as_array(table)[ids].astype(mx.float32)
+
+
+def project(x: mx.array, weight: Weight, experts: mx.array | None = None, in_order: bool = False) -> mx.array:
+    """`x @ weight.T` in x's precision. With `experts`, x is [rows, 1, in] and each row has its own expert."""
+    if isinstance(weight, Adapted):
+        low_rank = project(project(x, weight.reduce, experts, in_order), weight.expand, experts, in_order)
+        return project(x, weight.base, experts, in_order) + low_rank
+    if isinstance(weight, Quantized):
+        if padding := -weight.columns % GROUP:
+            x = mx.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, padding)])
+        weight = replace(weight, scales=weight.scales.astype(x.dtype), biases=weight.biases.astype(x.dtype))
+        stored = weight.codes, weight.scales, weight.biases
+        if experts is None:
+            return mx.quantized_matmul(x, *stored, group_size=GROUP, bits=weight.bits)
+        return mx.gather_qmm(x, *stored, None, experts, group_size=GROUP, bits=weight.bits, sorted_indices=in_order)
+    matrix = as_array(weight).astype(x.dtype).swapaxes(-1, -2)
+    if experts is None:
+        return x @ matrix
+    kind = x.dtype if current_device() == "gpu" else mx.float32  # MLX's CPU gather_mm takes nothing else
+    product = mx.gather_mm(x.astype(kind), matrix.astype(kind), rhs_indices=experts, sorted_indices=in_order)
+    return product.astype(x.dtype)
+
+
+@operation
+def linear(x: mx.array, weight: Weight, precision: Precision) -> mx.array:
+    """`x @ weight.T`, multiplied in `precision` and returned in float32."""
+    return project(x.astype(COMPUTE[precision]), weight).astype(mx.float32)
+
+
+@operation
+def matmul(a: mx.array, b: mx.array, precision: Precision, *, flip_a: bool = False, flip_b: bool = False) -> mx.array:
+    """`a @ b` for stacks of float32 matrices, either of them transposed first. It has no gradient."""
+    a, b = (m.swapaxes(-1, -2) if flip else m for m, flip in ((a, flip_a), (b, flip_b)))
+    return mx.stop_gradient(a.astype(COMPUTE[precision]) @ b.astype(COMPUTE[precision])).astype(mx.float32)

@@ -1,0 +1,62 @@
+"""Adding up gradients and applying them.
+
+These take trees of arrays and return the new ones. The CPU kernels update in place and return the same trees, so a
+caller must go on with what is returned, and must give every weight, total and moment a buffer of its own.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+import mlx.core as mx
+
+from gabctl.ops.arguments import AdamWStep, Tree
+from gabctl.ops.backend import operation
+from gabctl.ops.weights import Weight
+
+Objective: TypeAlias = Callable[..., tuple[mx.array, Tree]]
+
+
+@operation
+def accumulator(objective: Objective) -> Callable[..., tuple[Tree, Tree]]:
+    """Turn `objective(weights, *inputs) -> (loss, report)` into `add(weights, totals, *inputs) -> (report, totals)`.
+
+    `add` adds the loss's gradient to the totals. The inputs are arrays or None, and each new shape of them compiles
+    again. The objective may only hand its weights to the operations; whatever else it uses is frozen.
+    """
+
+    @mx.compile
+    def add(weights: Mapping[str, Weight], totals: Tree, *inputs: Any) -> tuple[Tree, Tree]:
+        (_, report), gradients = mx.value_and_grad(objective)(weights, *inputs)
+        return report, {name: total + gradients[name] for name, total in totals.items()}
+
+    def add_now(weights: Tree, totals: Tree, *inputs: Any) -> tuple[Tree, Tree]:
+        result = add(weights, totals, *inputs)
+        mx.async_eval(result)  # or every micro-batch's activations would be held at once
+        return result
+
+    return add_now
+
+
+@operation
+def squared_norm(tree: Tree) -> float:
+    return float(mx.stack([array.square().sum() for array in tree.values()]).sum())
+
+
+@mx.compile
+def _adamw(
+    weight: mx.array, gradient: mx.array, first: mx.array, second: mx.array, *coefficients: mx.array
+) -> tuple[mx.array, mx.array, mx.array]:
+    scale, beta1, beta2, decay, size, epsilon = coefficients
+    gradient = gradient * scale
+    first = beta1 * first + (1 - beta1) * gradient
+    second = beta2 * second + (1 - beta2) * gradient.square()
+    return weight * decay - size * first / (second.sqrt() + epsilon), first, second
+
+
+@operation
+def adamw(weights: Tree, totals: Tree, first: Tree, second: Tree, step: AdamWStep) -> tuple[Tree, Tree, Tree, Tree]:
+    """The weights and both moments after one update, with the totals back at zero; in the order of the arguments."""
+    coefficients = [mx.array(value) for value in step.coefficients()]  # as arrays, so that nothing compiles again
+    updated = {name: _adamw(weights[name], totals[name], first[name], second[name], *coefficients) for name in weights}
+    weights, first, second = ({name: new[index] for name, new in updated.items()} for index in range(3))
+    return weights, {name: mx.zeros_like(weight) for name, weight in weights.items()}, first, second

@@ -1,0 +1,74 @@
+import io
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from gabctl.cli import app
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
+settings.load_profile("seeded")
+
+
+@dataclass
+class Result:
+    status: int
+    stdout: bytes
+    stderr: str
+
+    @property
+    def text(self):
+        return self.stdout.decode()
+
+    @property
+    def json(self):
+        return json.loads(self.stdout)
+
+
+def check(result, status):
+    assert status is None or result.status == status, result.stderr
+    assert "Traceback" not in result.stderr
+    return result
+
+
+@pytest.fixture
+def gabctl(tmp_path, monkeypatch, capfdbinary):
+    """Run a command line in this process, in an empty folder, and check its exit status."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("GABCTL_MODEL", raising=False)
+
+    def run(*arguments, stdin=b"", status=0):
+        data = stdin.encode() if isinstance(stdin, str) else stdin
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(data)), encoding="utf-8"))
+        capfdbinary.readouterr()
+        code = app.run([str(argument) for argument in arguments])
+        out, err = capfdbinary.readouterr()
+        return check(Result(code, out, err.decode()), status)
+
+    return run
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "gabctl", *map(str, arguments)]
+
+
+def spawn(*arguments, stdin=b"", status=0, env=None, cwd=None):
+    """Run a command line as a process of its own, for what a test cannot see from inside."""
+    done = subprocess.run(command(*arguments), input=stdin, capture_output=True, env=os.environ | (env or {}), cwd=cwd)
+    return check(Result(done.returncode, done.stdout, done.stderr.decode()), status)
+
+
+@pytest.fixture(params=["kernels", "definitions"])
+def backend(request):
+    """Run a test through the CPU kernels, and again through the MLX definitions."""
+    from gabctl import ops
+
+    with ops.use_definitions(request.param == "definitions"):
+        yield request.param
