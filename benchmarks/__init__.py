@@ -1,0 +1,1 @@
+"""gabctl beside its peers, in one run: `python -m benchmarks --help`."""
