@@ -1,0 +1,46 @@
+"""`gabctl doctor`"""
+
+from dataclasses import asdict
+
+from gabctl.cli import output
+from gabctl.cli.options import DeviceOption, JsonFlag, QuietFlag, ThreadsOption
+from gabctl.errors import GabError
+
+EXAMPLES = {"doctor": "gabctl doctor"}
+
+
+def doctor(
+    device: DeviceOption = "auto", threads: ThreadsOption = None, as_json: JsonFlag = False, quiet: QuietFlag = False
+) -> None:
+    """Show the device, and check that it computes the right numbers.
+
+    A small mixture of experts is trained and decoded there and compared with a reference on the CPU. The exit status
+    is 1 if they differ.
+    """
+    from gabctl import checkup, ops
+
+    if advice := checkup.gpu_advice():
+        output.warn(advice)
+    ops.use_device(device)
+    machine = checkup.describe_machine()
+    if not as_json:
+        sizes = {key: output.scaled(machine[key], "B") for key in ("memory", "device_memory") if machine[key]}
+        output.show(machine | sizes | {"instruction_sets": " ".join(machine["instruction_sets"]) or "generic"}, False)
+        print(flush=True)
+
+    checks = []
+    for check in checkup.all_checks():
+        checks.append(check)
+        if not as_json:
+            verdict = "ok" if check.passed else f"WRONG, most of all in {check.worst}"
+            print(f"{check.name:<16}  {verdict} (off by {check.error:.0e}, {check.tolerance:.0e} allowed)", flush=True)
+
+    wrong = [check.name for check in checks if not check.passed]
+    if as_json:
+        output.print_json(machine | {"checks": [asdict(c) | {"passed": c.passed} for c in checks], "passed": not wrong})
+    if wrong:
+        way_out = "pass --device cpu" if machine["device"] == "gpu" else "set NUMBA_CPU_NAME=generic"
+        raise GabError(
+            f"the {machine['device'].upper()} computes wrong numbers for {', '.join(wrong)}. Update gabctl, MLX and "
+            f"the system. Until this check passes, {way_out}, and please report the output above."
+        )

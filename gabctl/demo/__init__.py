@@ -1,0 +1,1 @@
+"""The built-in corpus that `gabctl demo` learns from."""
