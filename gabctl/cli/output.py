@@ -23,7 +23,8 @@ class _Messages(logging.Handler):
     """The layers below never print: they log, and this shows it."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        (warn if record.levelno >= logging.WARNING else say)(record.getMessage())
+        level = record.levelno
+        (error if level >= logging.ERROR else warn if level >= logging.WARNING else say)(record.getMessage())
 
 
 def start() -> None:

@@ -1,0 +1,56 @@
+"""What changes as a run goes on: the learning rate, the context and the size of a step. Steps count from 1."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Callable
+from fractions import Fraction
+from typing import NamedTuple
+
+from gabctl.train.settings import OptimizerSettings, TrainSettings
+
+# How much of the fall from the peak to the final rate is left, by the share done of the steps after the warm-up.
+DECAYS: dict[str, Callable[[float], float]] = {"cosine": lambda done: (1 + math.cos(math.pi * done)) / 2}
+
+
+def warmup_steps(settings: OptimizerSettings, steps: int) -> int:
+    return max(1, round(settings.warmup * steps))
+
+
+def learning_rate(settings: OptimizerSettings, step: int, steps: int) -> float:
+    warmup = warmup_steps(settings, steps)
+    if step <= warmup:
+        return settings.lr * step / warmup
+    left = DECAYS[settings.schedule]((step - warmup) / (steps - warmup))
+    return settings.lr * (settings.final_lr_fraction + (1 - settings.final_lr_fraction) * left)
+
+
+class Stage(NamedTuple):
+    """Steps of one shape."""
+
+    steps: range
+    context: int
+    rows: int
+
+    @property
+    def tokens(self) -> int:
+        return len(self.steps) * self.rows * self.context
+
+
+def stages(settings: TrainSettings, steps: int) -> list[Stage]:
+    """The shapes of a run of this length. A step holds whole rows: as many as fit `tokens_per_step`, and one at least."""
+    # A share is read as the decimal that was typed, so that 0.7 of 10 steps is exactly 7.
+    firsts = [1 + math.ceil(Fraction(str(share)) * steps) for share, _ in settings.context_schedule]
+    return [
+        Stage(range(first, end), context, max(1, settings.tokens_per_step // context))
+        for first, end, (_, context) in zip(firsts, [*firsts[1:], steps + 1], settings.context_schedule, strict=True)
+        if first < end
+    ]
+
+
+def total_tokens(settings: TrainSettings, steps: int) -> int:
+    return sum(stage.tokens for stage in stages(settings, steps))
+
+
+def steps_for(settings: TrainSettings, tokens: int) -> int:
+    """The fewest steps that hold this many tokens."""
+    return 1 + bisect_left(range(1, min(tokens, 2**53)), tokens, key=lambda steps: total_tokens(settings, steps))

@@ -1,0 +1,95 @@
+"""A recipe's tables. One declaration gives a key its type, range, default and line of help.
+
+A default outside its own range, such as 0 steps, means that `job.prepare` works the value out when a run starts.
+"""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct, field
+
+VERSION = 1
+LENGTH_KEYS = "steps", "tokens", "epochs"
+
+Count = Annotated[int, Meta(ge=1, le=2**53)]
+Size = Annotated[int, Meta(ge=1, le=2**24)]
+Positive = Annotated[float, Meta(gt=0, le=1e30)]
+NotNegative = Annotated[float, Meta(ge=0, le=1e30)]
+Share = Annotated[float, Meta(ge=0, le=1)]
+Decay = Annotated[float, Meta(ge=0, lt=1)]
+
+
+def about(text: str) -> Meta:
+    return Meta(description=text)
+
+
+class Table(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    pass
+
+
+class ModelSettings(Table, frozen=True):
+    family: Annotated[Literal["gab", "wikigpt"], about('"gab" or "wikigpt"')] = "gab"
+    vocab: Annotated[Size, about("ids; default: the size of the data's vocabulary, which it may exceed")] = 0
+    dim: Annotated[Size, about("width of a token's state")] = 256
+    layers: Annotated[int, Meta(ge=1, le=1024), about("blocks")] = 4
+    heads: Annotated[Size, about("attention heads")] = 4
+    hidden: Annotated[Size, about("width of an expert; default: 2 × dim, 4 × dim if dense, 8/3 × dim for WikiGPT")] = 0
+    experts: Annotated[int, Meta(ge=0, le=4096), about("experts in a block; 0 is dense")] = 0
+    experts_per_token: Annotated[Size, about("experts that each token goes to")] = 2
+    context: Annotated[Size, about("the most tokens that the model sees at once")] = 256
+    dropout: Annotated[Decay, about("share dropped in training; dense models only")] = 0.0
+
+
+class DataSettings(Table, frozen=True):
+    path: Annotated[str, about("a shard folder; default: data/pretrain, or data/chat for fine-tuning")] = ""
+    mix: Annotated[dict[str, Positive], about("in place of path: shard folders and their shares of the tokens")] = {}  # noqa: RUF012
+
+
+class TrainSettings(Table, frozen=True):
+    start: Annotated[str, about("the model to start from, as with --from")] = field(default="", name="from")
+    steps: Annotated[Count, about("the run's length; or give tokens or epochs")] = 0
+    tokens: Annotated[Count, about("the run's length in tokens")] = 0
+    epochs: Annotated[Positive, about("the run's length in passes; default: 1, or 1 to 3 for fine-tuning")] = 0.0
+    tokens_per_step: Annotated[Size, about("tokens in one update; default: 512 to 32,768 by the amount of data")] = 0
+    micro_tokens: Annotated[Size, about("tokens in one forward pass; default: 2,048 on a CPU, 8,192 on a GPU")] = 0
+    context_schedule: Annotated[
+        tuple[tuple[Share, Size], ...], about("[share of the steps done, context] pairs; default: the model's context")
+    ] = ()
+    precision: Annotated[Literal["bf16", "f32"], about('"bf16" or "f32" products; weights stay float32')] = "bf16"
+    seed: Annotated[int, Meta(ge=0, le=2**63 - 1), about("for initial weights, the data's order and dropout")] = 0
+    eval_every: Annotated[Count, about("steps between held-out losses; default: a tenth of the run, 2,000 at most")] = 0
+    eval_tokens: Annotated[Count, about("the most held-out tokens to read from each shard folder")] = 262_144
+    keep_best: Annotated[bool, about("end with the model of the lowest held-out loss, not the last one")] = False
+    checkpoint_minutes: Annotated[NotNegative, about("minutes between checkpoints; fractions allowed")] = 10.0
+    keep_checkpoints: Annotated[Size, about("how many of the newest checkpoints stay")] = 2
+    stall_seconds: Annotated[Positive, about("the least time to wait for a silent worker")] = 50.0
+
+
+class OptimizerSettings(Table, frozen=True):
+    name: Annotated[Literal["adamw"], about('"adamw"')] = "adamw"
+    lr: Annotated[Positive, about("peak learning rate; default: 3e-4, or by the model's width for fine-tuning")] = 0.0
+    schedule: Annotated[Literal["cosine"], about('how the rate falls after the warm-up: "cosine"')] = "cosine"
+    warmup: Annotated[Share, about("share of the steps over which the rate rises")] = 0.01
+    final_lr_fraction: Annotated[Share, about("the last rate as a share of the peak")] = 0.1
+    betas: Annotated[tuple[Decay, Decay], about("decay of AdamW's two moments")] = (0.9, 0.999)
+    epsilon: Annotated[Positive, about("added to the root of the second moment")] = 1e-8
+    weight_decay: Annotated[NotNegative, about("decoupled, on every parameter")] = 0.01
+    clip: Annotated[NotNegative, about("largest global gradient norm; 0 does not clip")] = 1.0
+
+
+class RoutingSettings(Table, frozen=True):
+    capacity_factor: Annotated[NotNegative, about("an expert's limit over its even share; 0 drops nothing")] = 1.25
+    balance_loss: Annotated[NotNegative, about("weight of the loss that evens out the experts' load")] = 0.01
+    z_loss: Annotated[NotNegative, about("weight of the loss that keeps router logits small")] = 0.001
+
+
+class LoraSettings(Table, frozen=True):
+    rank: Annotated[int, Meta(ge=0, le=4096), about("rank of the adapters; 0 trains every weight instead")] = 0
+
+
+class Recipe(Table, frozen=True):
+    model: ModelSettings = ModelSettings()
+    data: DataSettings = field(default_factory=DataSettings)
+    train: TrainSettings = TrainSettings()
+    optimizer: OptimizerSettings = OptimizerSettings()
+    routing: RoutingSettings = RoutingSettings()
+    lora: LoraSettings = LoraSettings()
