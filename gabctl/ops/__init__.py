@@ -17,13 +17,14 @@ from gabctl.ops.arguments import (
     Sequences,
     Tree,
 )
-from gabctl.ops.backend import Device, current_device, gpu_available, use_definitions, use_device
+from gabctl.ops.backend import Device, current_device, gpu_available, kernels_run, use_definitions, use_device
 from gabctl.ops.casting import cast, cast_part, to_float32
 from gabctl.ops.definitions.attention import attention, copy_cache, decoder
 from gabctl.ops.definitions.cross_entropy import cross_entropy
 from gabctl.ops.definitions.feed_forward import feed_forward, mixture
 from gabctl.ops.definitions.linear import embed, linear, matmul, place
 from gabctl.ops.definitions.norm import norm
+from gabctl.ops.definitions.sampling import Draw, sample
 from gabctl.ops.definitions.training import accumulator, adamw, squared_norm
 from gabctl.ops.weights import (
     BF16,
