@@ -1,0 +1,35 @@
+"""A command's MODEL argument, with what only a command can add: download progress, and a question on a terminal."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import typer
+
+from gabctl.cli import output
+
+if TYPE_CHECKING:
+    from gabctl.formats import LoadedModel
+    from gabctl.ops import Dtype
+
+
+def choose_model(name: str | None) -> Path:
+    """The weights file of the model named, or of the nearest one."""
+    from gabctl.formats import NoModelError, find_model
+    from gabctl.formats.hub import GAB_1B_REPOSITORY
+
+    try:
+        return find_model(name, output.progress)
+    except NoModelError:
+        question = f"There is no model here. Download Gab 1B ({GAB_1B_REPOSITORY}, 4.1 GB)?"
+        if not (sys.stdin.isatty() and sys.stderr.isatty() and typer.confirm(question, err=True)):
+            raise
+    return find_model(GAB_1B_REPOSITORY, output.progress)
+
+
+def open_model(name: str | None, dtype: "Dtype | None" = None, vocabulary: str | None = None) -> "LoadedModel":
+    """The model named, or the nearest one, ready to run. `vocabulary` is a `-v` that replaces its own."""
+    from gabctl.formats import find_vocabulary, load_model
+
+    replacement = None if vocabulary is None else find_vocabulary(vocabulary, output.progress)
+    return load_model(choose_model(name), dtype, replacement)

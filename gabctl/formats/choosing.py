@@ -1,0 +1,21 @@
+"""Which file is the model, among those of a folder or a repository."""
+
+from collections.abc import Iterable
+
+from gabctl.errors import InputError
+from gabctl.formats.runs import MODEL_FILE
+from gabctl.formats.safetensors import INDEX_SUFFIX
+
+_WEIGHTS_ENDINGS = (".safetensors", INDEX_SUFFIX, ".weights", ".checkpoint", "pytorch_model.bin")
+
+
+def choose_weights(names: Iterable[str], place: object) -> str | None:
+    """`model.safetensors`, whole or in shards, comes first. Any other must be the only one."""
+    candidates = sorted(name for name in names if name.lower().endswith(_WEIGHTS_ENDINGS) and name[0] != ".")
+    for first in MODEL_FILE, f"model{INDEX_SUFFIX}":
+        if first in candidates:
+            return first
+    if len(candidates) > 1:
+        shown = ", ".join(candidates[:10]) + (", …" if len(candidates) > 10 else "")
+        raise InputError(f"{place} holds several models: {shown}. Name the file that you mean.")
+    return candidates[0] if candidates else None

@@ -1,0 +1,94 @@
+"""From a MODEL argument, or the lack of one, to a weights file."""
+
+import logging
+import os
+from pathlib import Path
+
+from gabctl.errors import InputError
+from gabctl.formats import hub
+from gabctl.formats.choosing import choose_weights
+from gabctl.formats.configs import read_config
+from gabctl.formats.mapping import Progress, no_progress
+from gabctl.formats.runs import is_run, run_model
+
+log = logging.getLogger(__name__)
+
+_RUNS = Path("runs")
+_FILE_SUFFIXES = (".safetensors", ".weights", ".checkpoint", ".bin", ".json")
+
+
+class NoModelError(InputError):
+    """No model was named, and none is at hand."""
+
+
+def _in_folder(folder: Path) -> Path | None:
+    if model := run_model(folder):
+        return model
+    name = choose_weights((path.name for path in folder.iterdir() if path.is_file()), folder.absolute())
+    return folder / name if name else None
+
+
+def is_hub_name(name: str | Path) -> bool:
+    """Whether to ask the Hub. What looks like a mistyped path is never sent there."""
+    path = Path(name)
+    return (
+        bool(hub.NAME.fullmatch(str(name)))
+        and not Path(path.parts[0]).exists()
+        and path.parts[0] not in (_RUNS.name, "data")
+        and path.suffix.lower() not in _FILE_SUFFIXES
+    )
+
+
+def _named(name: str | Path, progress: Progress) -> Path:
+    if is_hub_name(name):
+        return hub.fetch(str(name), progress)
+    path = Path(name)
+    if not path.exists():
+        raise InputError(
+            f"{name} does not exist. Name a weights file, a model folder, a run, or a Hub repository such as "
+            f"{hub.GAB_1B_REPOSITORY}."
+        )
+    if not path.is_dir():
+        return path
+    if (path / "config.json").exists() and (path / "tokenizer_config.json").exists():
+        read_config(path / "config.json")  # say that it is another architecture, whatever files it keeps
+    if model := _in_folder(path):
+        return model
+    if is_run(path):
+        raise InputError(f"the run {path} has not saved a checkpoint yet. Let it train for longer.")
+    raise InputError(f"{path} holds no .safetensors, .weights, .checkpoint or pytorch_model.bin. Check the path.")
+
+
+def _newest_run() -> Path | None:
+    models = (run_model(run) for run in _RUNS.glob("[!.]*/"))
+    return max(filter(None, models), key=lambda model: model.stat().st_mtime_ns, default=None)
+
+
+def _default(progress: Progress) -> tuple[Path, str]:
+    if name := os.environ.get("GABCTL_MODEL"):
+        try:
+            return _named(name, progress), "from GABCTL_MODEL"
+        except InputError as error:
+            raise InputError(f"GABCTL_MODEL: {error}") from None
+    if path := _in_folder(Path()):
+        return path, "in this folder"
+    if path := _newest_run():
+        return path, "from the newest run"
+    if path := hub.cached(hub.GAB_1B_REPOSITORY):
+        return path, "Gab 1B in the Hub's cache"
+    raise NoModelError(
+        "no model was named, and there is none in this folder or under runs/.\n"
+        f"Pass -m PATH, set GABCTL_MODEL, download Gab 1B with -m {hub.GAB_1B_REPOSITORY}, "
+        "or train a small one with `gabctl demo`."
+    )
+
+
+def find_model(name: str | Path | None = None, progress: Progress = no_progress) -> Path:
+    """The weights file of a file, folder, run or Hub repository; without a name, of the nearest model."""
+    if name == "":
+        raise InputError("the model's name is empty. Name a model, or leave the option out.")
+    if name is not None:
+        return _named(name, progress)
+    path, reason = _default(progress)
+    log.info(f"Using {path} ({reason}).")
+    return path

@@ -1,0 +1,122 @@
+"""Reading a model in any format, and making it ready to run."""
+
+import logging
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from gabctl import ops
+from gabctl.errors import InputError
+from gabctl.formats import hub
+from gabctl.formats.finding import find_model, is_hub_name
+from gabctl.formats.flat import open_flat
+from gabctl.formats.mapping import Progress, no_progress, release
+from gabctl.formats.safetensors import INDEX_SUFFIX, open_safetensors
+from gabctl.formats.stored import ModelFile, RouterPlace, StoredModel, cast_releasing, expert_part
+from gabctl.formats.torch_zip import open_torch_zip
+from gabctl.model import ModelConfig, Transformer, tensors
+from gabctl.tokenizer import Vocabulary, read_vocabulary
+
+log = logging.getLogger(__name__)
+
+_SAFETENSORS = ".safetensors", ".checkpoint", INDEX_SUFFIX
+_TORCH = ".bin", ".pt", ".pth"
+_ENDINGS = ".weights", *_SAFETENSORS, *_TORCH
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    transformer: Transformer
+    vocabulary: Vocabulary
+    path: Path
+
+    @property
+    def config(self) -> ModelConfig:
+        return self.transformer.config
+
+
+def is_vocabulary_file(path: Path) -> bool:
+    return path.exists() and not path.is_dir() and not path.name.lower().endswith(_ENDINGS)
+
+
+def _open_weights(path: Path, config: ModelConfig | None, router: RouterPlace | None) -> ModelFile:
+    name = path.name.lower()
+    if name.endswith(".weights"):
+        return open_flat(path, config, router)
+    if name.endswith(_SAFETENSORS):
+        return open_safetensors(path, config)
+    if name.endswith(_TORCH):
+        return open_torch_zip(path, config)
+    raise InputError(f"{path} is not a model file: its name must end in .safetensors, .weights, .checkpoint or .bin.")
+
+
+def open_model_file(
+    path: Path,
+    *,
+    config: ModelConfig | None = None,
+    vocabulary: Vocabulary | None = None,
+    router: RouterPlace | None = None,
+) -> ModelFile:
+    """Read a weights file's header. What is given here comes before what the file says, and that before its folder."""
+    file, named = _open_weights(path, config, router), "the vocabulary"
+    beside = path.with_name("vocab.json")
+    if vocabulary is not None:
+        file = replace(file, vocabulary=vocabulary)
+    elif file.vocabulary is None and beside.exists():
+        found, named = read_vocabulary(beside), str(beside)
+        file = replace(file, vocabulary=found, files=(*file.files, beside))
+        if found.size < file.config.vocab:
+            log.warning(f"{beside} has {found.size:,} ids and {path} has {file.config.vocab:,}. Is it this model's?")
+    if file.vocabulary is not None and file.vocabulary.size > file.config.vocab:
+        raise InputError(
+            f"{named} has {file.vocabulary.size:,} ids, but {path} has room for only {file.config.vocab:,}. "
+            "Use the vocabulary that the model was trained with."
+        )
+    return file
+
+
+def read_model(name: str | Path | None) -> StoredModel:
+    """A model's weights as they are stored: mapped, not copied, wherever the format allows."""
+    return open_model_file(find_model(name)).stored()
+
+
+def _own_vocabulary(file: ModelFile) -> Vocabulary:
+    if file.vocabulary is None:
+        raise InputError(f"{file.files[0]} comes without a vocabulary. Put the model's vocab.json beside it.")
+    return file.vocabulary
+
+
+def find_vocabulary(name: str | Path, progress: Progress = no_progress) -> Vocabulary:
+    """The vocabulary in a `vocab.json`, a folder that has one, or any model."""
+    path = hub.fetch(str(name), progress, vocabulary_only=True) if is_hub_name(name) else Path(name)
+    if not path.exists():
+        raise InputError(f"{name} does not exist. Name a vocab.json, which `gabctl train-bpe` makes, or a model.")
+    if path.is_dir() and (path / "vocab.json").exists() and not (path / "model.safetensors").exists():
+        path /= "vocab.json"
+    return read_vocabulary(path) if is_vocabulary_file(path) else _own_vocabulary(open_model_file(find_model(path)))
+
+
+def _runnable(part: ops.Part, dtype: ops.Dtype | None) -> ops.Part:
+    part = cast_releasing(part, dtype)
+    if isinstance(part, np.ndarray) and not part.flags.aligned:  # after a safetensors header that was not padded
+        aligned = part.copy("K")
+        release(part)
+        return aligned
+    return part
+
+
+def load_model(
+    name: str | Path | None, dtype: ops.Dtype | None = None, vocabulary: Vocabulary | None = None
+) -> LoadedModel:
+    """A model ready to run on the current device, with its matrices in `dtype` or as they are stored."""
+    path = find_model(name)
+    file = open_model_file(path, vocabulary=vocabulary)
+    vocabulary, weights = _own_vocabulary(file), file.stored().weights
+    for key, tensor in tensors(file.config).items():
+        weight, wanted = weights[key], dtype if tensor.is_matrix else None
+        if tensor.stacked and (wanted or isinstance(weight, tuple)):
+            weights[key] = tuple(_runnable(expert_part(weight, e), wanted) for e in range(file.config.experts))
+        elif not isinstance(weight, tuple):
+            weights[key] = _runnable(weight, wanted)
+    return LoadedModel(Transformer.from_stored(file.config, weights), vocabulary, path)

@@ -1,0 +1,146 @@
+"""Models in safetensors: the published file, its shards, gabctl's own, and the author's `.checkpoint`."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from gabctl import ops
+from gabctl.errors import InputError
+from gabctl.formats.configs import checked, checkpoint_config, config_beside, parse_json, read_json
+from gabctl.formats.mapping import Progress, no_progress
+from gabctl.formats.naming import CHECKPOINT_EMBEDDING, place_tensors
+from gabctl.formats.record import Record, parse_record, record_text
+from gabctl.formats.stored import ModelFile, StoredModel, cast_releasing, parts
+from gabctl.formats.tensor_file import Layout, read_tensors, stream_tensors
+from gabctl.model import ModelConfig
+
+INDEX_SUFFIX = ".safetensors.index.json"
+_RECORD_KEY = "gabctl"
+_FLOATS = {"f32": np.dtype(np.float32), "f16": np.dtype(np.float16), "bf16": ops.BF16}
+_BITS = {"q8": 8, "q4": 4}
+_WORD_BITS = 32
+
+
+class _Index(msgspec.Struct):
+    weight_map: dict[str, str]
+
+
+def shard_names(index: Path) -> list[str]:
+    names = sorted(set(checked(read_json(index), _Index, index).weight_map.values()))
+    for name in names:
+        if Path(name).name != name or not name.isprintable() or not name.lower().endswith(".safetensors"):
+            raise InputError(f"{index} lists {name!r}, which is not a safetensors file beside it. Correct the index.")
+    return names
+
+
+def _read_shards(index: Path) -> tuple[list[Path], dict[str, np.ndarray]]:
+    shards, arrays = [index.with_name(name) for name in shard_names(index)], dict[str, np.ndarray]()
+    for shard in shards:
+        if not shard.exists():
+            raise InputError(f"{shard} is missing, and {index.name} lists it. Download or copy every shard.")
+        own, _ = read_tensors(shard)
+        if twice := own.keys() & arrays.keys():
+            raise InputError(f"{shard} holds {min(twice)}, as another shard does. Download the model again.")
+        arrays |= own
+    return shards, arrays
+
+
+def _quantized_names(name: str) -> tuple[str, str, str]:
+    """Where a quantised matrix's codes, scales and biases go; the names are those of MLX's quantised layers."""
+    stem = name.removesuffix(".weight")
+    return name, f"{stem}.scales", f"{stem}.biases"
+
+
+def _gather_quantized(path: Path, arrays: dict[str, np.ndarray]) -> dict[str, ops.Part]:
+    named: dict[str, ops.Part] = dict(arrays)
+    for name, codes in arrays.items():
+        if codes.dtype != np.uint32:
+            continue
+        _, *sides = _quantized_names(name)
+        scales, biases = (arrays.get(side) for side in sides)
+        if not (
+            scales is not None
+            and biases is not None
+            and scales.dtype == biases.dtype == ops.BF16
+            and codes.ndim == scales.ndim > 1
+            and scales.shape == biases.shape == (*codes.shape[:-1], scales.shape[-1])
+            and codes.shape[-1] * _WORD_BITS in (scales.shape[-1] * ops.GROUP * bits for bits in _BITS.values())
+        ):
+            raise InputError(
+                f"{path}: {name} is not quantised as gabctl does it (4 or 8 bits in groups of {ops.GROUP}, with bf16 "
+                "scales and biases). Convert the float model with `gabctl convert --dtype q8`."
+            )
+        named[name] = ops.Quantized(codes, scales, biases, scales.shape[-1] * ops.GROUP)
+        for side in sides:
+            del named[side]
+    return named
+
+
+def _open_checkpoint(
+    path: Path, arrays: dict[str, np.ndarray], metadata: dict[str, str], config: ModelConfig | None
+) -> ModelFile:
+    if config is None:
+        bias = arrays.get("model.blocks.0.bias")
+        if "config" not in metadata or bias is None:
+            raise InputError(f"{path} is a checkpoint without its config or first block. Save or copy it again.")
+        config = checkpoint_config(metadata["config"], bias.size, path)
+    turned = {name: array if name == CHECKPOINT_EMBEDDING else array.T for name, array in arrays.items()}
+    return ModelFile("checkpoint", (path,), config, place_tensors(path, config, turned))
+
+
+def open_safetensors(path: Path, config: ModelConfig | None) -> ModelFile:
+    files, metadata = [path], dict[str, str]()
+    if path.name.lower().endswith(INDEX_SUFFIX):
+        shards, arrays = _read_shards(path)
+        files += shards
+    else:
+        arrays, metadata = read_tensors(path)
+    if CHECKPOINT_EMBEDDING in arrays:
+        return _open_checkpoint(path, arrays, metadata, config)
+    record = Record()
+    if _RECORD_KEY in metadata:
+        record = parse_record(parse_json(metadata[_RECORD_KEY], f"the metadata of {path}"), path)
+    config = config or record.config
+    if config is None:
+        config = config_beside(path)
+        files.append(path.with_name("config.json"))
+    pieces = place_tensors(path, config, _gather_quantized(path, arrays))
+    return ModelFile("safetensors", tuple(files), config, pieces, record.vocabulary, record.provenance)
+
+
+def layouts(name: str, shape: tuple[int, ...], dtype: str) -> dict[str, Layout]:
+    """What a tensor of this shape takes in a file, in any precision."""
+    if dtype in _FLOATS:
+        return {name: Layout(shape, _FLOATS[dtype])}
+    groups = -(-shape[-1] // ops.GROUP)
+    codes = Layout((*shape[:-1], groups * ops.GROUP * _BITS[dtype] // _WORD_BITS), np.dtype(np.uint32))
+    side = Layout((*shape[:-1], groups), ops.BF16)
+    return dict(zip(_quantized_names(name), (codes, side, side), strict=True))
+
+
+def file_arrays(stored: StoredModel, dtype: ops.Dtype | None) -> Iterator[tuple[str, np.ndarray]]:
+    """The model's arrays as a file holds them, cast one at a time."""
+    for name, original, wanted in parts(stored, dtype):
+        part = cast_releasing(original, wanted)
+        if isinstance(part, ops.Quantized):
+            yield from zip(_quantized_names(name), (part.codes, part.scales, part.biases), strict=True)
+        else:
+            yield name, part
+
+
+def write_safetensors(
+    path: Path,
+    stored: StoredModel,
+    dtype: ops.Dtype | None = None,
+    *,
+    sync: bool = True,
+    progress: Progress = no_progress,
+) -> None:
+    """Write a model file that describes itself, with its matrices in `dtype` or as they are."""
+    planned = {}
+    for name, part, wanted in parts(stored, dtype):
+        planned |= layouts(name, tuple(part.shape), wanted or ops.dtype_of(part))
+    metadata = {"format": "pt", _RECORD_KEY: record_text(stored)}  # Transformers asks for the first
+    stream_tensors(path, planned, file_arrays(stored, dtype), metadata, sync=sync, progress=progress)
