@@ -35,7 +35,7 @@ def _number(value: float) -> str:
 
 def _cell(values: Sequence[float], unit: str) -> str:
     middle = median(values)
-    spread = f" ±{(max(values) - min(values)) / 2 / abs(middle):.0%}" if len(values) > 1 and middle else ""
+    spread = f" ±{(max(values) - min(values)) / 2 / abs(middle):.0%}" if len(set(values)) > 1 and middle else ""
     return f"{_number(middle)} {unit}{spread}"
 
 
@@ -62,7 +62,7 @@ def lines(row: Row, samples: Mapping[str, Sequence[Sequence[float | None]]]) -> 
     """For each figure, its line of the table and a plain line with every contender's result."""
     for index, figure in enumerate(row.figures):
         values = {
-            name: [value for sample in rounds if (value := sample[index]) is not None]
+            name: [value for sample in rounds for value in sample[index : index + 1] if value is not None]
             for name, rounds in samples.items()
         }
         values = {name: rounds for name, rounds in values.items() if rounds}

@@ -12,7 +12,8 @@ from gabctl.model import Batch, ModelConfig, Transformer, initial_weights
 torch = pytest.importorskip("torch", reason="needs the parity extra: pip install '.[parity]'")
 pytest.importorskip("transformers", reason="needs the parity extra: pip install '.[parity]'")
 
-from benchmarks.pytorch import build  # noqa: E402
+from benchmarks.pytorch import build, their_config  # noqa: E402
+from gabctl.formats.transformers.modeling_gab import GabForCausalLM  # noqa: E402
 
 DENSE = ModelConfig(vocab=50, dim=24, layers=2, heads=3, hidden=40, context=32)
 MIXTURE = replace(DENSE, experts=5)
@@ -87,6 +88,7 @@ def test_dropout_acts_only_in_training():
 
 
 def test_a_new_model_starts_as_gabctls_does():
-    model = build(replace(DENSE, vocab=400))
+    torch.manual_seed(0)
+    model = GabForCausalLM(their_config(replace(DENSE, vocab=400)))
     for name, weight in initial_weights(replace(DENSE, vocab=400), seed=0).items():
         assert model.get_parameter(name).abs().max().item() == pytest.approx(weight.abs().max().item(), rel=0.02), name
