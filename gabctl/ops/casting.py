@@ -20,22 +20,6 @@ def to_float32(weight: Stored) -> np.ndarray:
     return weight.astype(np.float32, copy=False)
 
 
-def _to_bf16(values: np.ndarray) -> np.ndarray:
-    bits = values.view(np.uint32)
-    return ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).astype(BF16)
-
-
-def _quantize(values: np.ndarray, bits: int) -> Quantized:
-    columns = values.shape[-1]
-    padded = np.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, -columns % GROUP)])
-    groups = padded.reshape(*values.shape[:-1], -1, GROUP)
-    biases = _to_bf16(groups.min(-1))
-    scales = _to_bf16(np.maximum(groups.max(-1) - to_float32(biases), 1e-12) / (2**bits - 1))
-    codes = np.rint((groups - to_float32(biases)[..., None]) / to_float32(scales)[..., None]).clip(0, 2**bits - 1)
-    words = codes.astype(np.uint32).reshape(*values.shape[:-1], -1, 32 // bits) << np.arange(0, 32, bits, dtype=np.uint32)
-    return Quantized(np.ascontiguousarray(words.sum(-1, dtype=np.uint32)), scales, biases, columns)
-
-
 def cast_part(part: Part, dtype: Dtype) -> Part:
     """One array in another precision; the same object if it is there already."""
     if dtype_of(part) == dtype:
@@ -43,7 +27,9 @@ def cast_part(part: Part, dtype: Dtype) -> Part:
     values = np.ascontiguousarray(to_float32(part))
     if dtype == "f32":
         return values
-    return _to_bf16(values) if dtype == "bf16" else _quantize(values, 8 if dtype == "q8" else 4)
+    from gabctl.ops.cpu.casting import quantize, to_bf16  # Numba is slow to import, and a GPU needs it for nothing else
+
+    return to_bf16(values) if dtype == "bf16" else quantize(values, 8 if dtype == "q8" else 4)
 
 
 def cast(weight: Stored, dtype: Dtype) -> Stored:

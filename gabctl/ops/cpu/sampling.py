@@ -58,7 +58,7 @@ def _pick(weights: np.ndarray, bits: np.ndarray, top_k: int, top_p: float, min_p
     while high - low > 1:
         middle = (low + high) // 2
         count, mass = _at_least(weights, bits, size, np.int32(middle))
-        if count < top_k and mass < wanted or count == 0:
+        if (count < top_k and mass < wanted) or count == 0:
             high = middle
             continue
         low = middle

@@ -1,0 +1,76 @@
+"""Rounding float32 matrices to bf16, 8 bits or 4. These run on the host whatever the device."""
+
+import numpy as np
+
+from gabctl.ops.cpu.launch import Kernel, pieces, program, rows_per_part
+from gabctl.ops.cpu.matrix import as_matrix
+from gabctl.ops.cpu.primitives import F32, Bytes, Floats, pointer
+from gabctl.ops.cpu.processor import LANES
+from gabctl.ops.cpu.rows import gather
+from gabctl.ops.cpu.vector import lane_max, lane_sum, load, maximum, minimum, nearest, splat, store
+from gabctl.ops.weights import BF16, GROUP, Quantized
+
+_REFITS = {8: 0, 4: 2}  # rounds of least squares on a group's scale and bias; 8 bits have nothing to gain
+
+
+def to_bf16(values: np.ndarray) -> np.ndarray:
+    out = np.empty(values.shape, BF16)
+    with program():
+        gather(as_matrix(values.reshape(-1, values.shape[-1])), out.reshape(-1, values.shape[-1]))
+    return out
+
+
+@Kernel
+def _quantize(
+    part: int, scratch: Bytes, values: F32, codes: Bytes, scales: Floats, biases: Floats, rows: int, columns: int,
+    each: int, bits: int, refits: int,
+) -> None:  # fmt: skip
+    groups, top, levels = (columns + GROUP - 1) // GROUP, 2**bits - 1, pointer(scratch, np.float32)
+    for row in range(part * each, min((part + 1) * each, rows)):
+        for group in range(groups):
+            x, end, index = values + (row * columns + group * GROUP), columns - group * GROUP, row * groups + group
+            low, high = splat(np.inf), splat(-np.inf)
+            for i in range(0, GROUP, LANES):
+                low, high = minimum(low, load(x, i, end)), maximum(high, load(x, i, end))
+            bias = -lane_max(0 - low)
+            scale = (lane_max(high) - bias) / np.float32(top)
+            for refit in range(refits + 1):
+                # Codes are chosen against the scale and bias as they are stored.
+                store(max(scale, np.float32(1e-30)), scales, index, index + 1)
+                store(bias, biases, index, index + 1)
+                inverse = 1 / lane_sum(load(scales, index, index + 1))
+                bias = lane_sum(load(biases, index, index + 1))
+                sum_q = sum_qq = sum_x = sum_qx = splat(0)
+                for i in range(0, GROUP, LANES):
+                    value = load(x, i, end)
+                    q = nearest(minimum(maximum((value - bias) * inverse, 0), top))
+                    store(q, levels, i)
+                    sum_q, sum_qq, sum_x, sum_qx = sum_q + q, sum_qq + q * q, sum_x + value, sum_qx + q * value
+                if refit == refits:
+                    break
+                total_q, total_x = lane_sum(sum_q), lane_sum(sum_x)
+                spread = GROUP * lane_sum(sum_qq) - total_q * total_q
+                if spread <= 0:
+                    break
+                scale = np.float32((GROUP * lane_sum(sum_qx) - total_q * total_x) / spread)
+                bias = np.float32((total_x - scale * total_q) / GROUP)
+            out = codes + index * GROUP * bits // 8
+            if bits == 8:
+                for i in range(GROUP):
+                    out[i] = np.int32(levels[i])
+            else:
+                for i in range(GROUP // 2):
+                    out[i] = np.int32(levels[2 * i] + np.float32(16) * levels[2 * i + 1])
+
+
+def quantize(values: np.ndarray, bits: int) -> Quantized:
+    *stack, columns = values.shape
+    rows, groups = values.size // columns, pieces(columns, GROUP)
+    codes = np.empty((*stack, groups * GROUP * bits // 32), np.uint32)
+    scales, biases = np.empty((*stack, groups), BF16), np.empty((*stack, groups), BF16)
+    each = rows_per_part(rows, columns)
+    with program():
+        _quantize(
+            pieces(rows, each), values, codes.view(np.uint8), scales, biases, rows, columns, each, bits, _REFITS[bits]
+        )
+    return Quantized(codes, scales, biases, columns)

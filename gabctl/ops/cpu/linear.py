@@ -1,0 +1,73 @@
+"""Placing weights, looking up their rows and multiplying by them."""
+
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from gabctl.ops.casting import to_float32
+from gabctl.ops.cpu.autodiff import attach, fresh, memory
+from gabctl.ops.cpu.launch import program
+from gabctl.ops.cpu.matrix import Trained, as_matrix
+from gabctl.ops.cpu.products import add_outer, multiply, one_group
+from gabctl.ops.cpu.projection import Projection, operand, operand_type
+from gabctl.ops.cpu.rows import add_rows, gather
+from gabctl.ops.weights import Precision, Stored, Weight, shape_of
+
+
+def place(weight: Stored) -> Weight:
+    # Matrices stay where they are. Gains and biases are small, and the kernels want them as plain float32.
+    part = weight[0] if isinstance(weight, tuple) else weight
+    return np.ascontiguousarray(to_float32(weight)) if len(part.shape) == 1 else weight
+
+
+def embed(table: Weight, ids: mx.array) -> mx.array:
+    index, matrix = memory(ids).astype(np.int32, copy=False), as_matrix(table)
+    if matrix.flipped:
+        raise ValueError("an embedding must be stored row by row")
+
+    def forward() -> Any:
+        y, out = fresh(len(index), matrix.columns)
+        gather(matrix, out, index)
+        return [y], backward
+
+    def backward(dy: mx.array) -> Any:
+        if isinstance(table, Trained):
+            add_rows(memory(dy), one_group(len(index)), table.total, index)
+        return []
+
+    return attach(forward)[0]
+
+
+def linear(x: mx.array, weight: Weight, precision: Precision) -> mx.array:
+    dtype = operand_type(precision, x.shape[0])
+
+    def forward(x: np.ndarray) -> Any:
+        y, out = fresh(len(x), shape_of(weight)[0])
+        projection = Projection(operand(x, dtype), weight, out=out)
+
+        def backward(dy: mx.array) -> Any:
+            dx, into = fresh(*x.shape)
+            projection.backward(operand(memory(dy), dtype), into)
+            return [dx]
+
+        return [y], backward
+
+    return attach(forward, x)[0]
+
+
+def matmul(a: mx.array, b: mx.array, precision: Precision, *, flip_a: bool = False, flip_b: bool = False) -> mx.array:
+    left, right = (memory(m).reshape(-1, *m.shape[-2:]) for m in (a, b))
+    groups, height, width = left.shape
+    rows, columns = width if flip_a else height, right.shape[1 if flip_b else 2]
+    product, out = fresh(*a.shape[:-2], rows, columns)
+    dtype, offsets = operand_type(precision, height), np.arange(groups + 1) * height
+    with program():
+        x = operand(left.reshape(-1, width), dtype)
+        if flip_a:
+            out[...] = 0
+            right = np.ascontiguousarray(right.swapaxes(1, 2)) if flip_b else right
+            add_outer(x, right.reshape(-1, columns), offsets, out)
+        else:
+            multiply(x, as_matrix(right) if flip_b else as_matrix(right).T, offsets, out.reshape(-1, columns), None)
+    return product

@@ -1,0 +1,59 @@
+"""Running one computation through the kernels and through the definitions."""
+
+import mlx.core as mx
+import numpy as np
+
+from gabctl import ops
+
+# Relative to the largest value. bf16 keeps 8 bits, and the definition rounds at more places than the kernels do.
+TOLERANCE = {"f32": 2e-5, "bf16": 2e-2}
+
+
+def random_tree(seed, **shapes):
+    random = np.random.default_rng(seed)
+    return {
+        name: random.standard_normal(shape, np.float32) * (1 if name in ("x", "residual") else shape[-1] ** -0.5)
+        for name, shape in shapes.items()
+    }
+
+
+def assert_close(actual, expected, tolerance, name=""):
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    assert actual.shape == expected.shape, name
+    assert np.abs(actual - expected).max() <= tolerance * max(np.abs(expected).max(), 0.1), name
+
+
+def differentiate(compute, tree, precision):
+    """`compute(weights, precision)` gives an output and perhaps scalar losses. Returns all of them and every gradient.
+
+    `x` and `residual` reach `compute` as activations, by way of a look-up, so that their gradients are kept too.
+    """
+
+    def objective(weights):
+        looked_up = {
+            name: ops.embed(weights[name], mx.arange(len(tree[name]))) for name in ("x", "residual") if name in tree
+        }
+        out, *extras = compute(weights | looked_up, precision)
+        direction = (mx.sin(mx.arange(out.size) * 0.7) * 8).round().reshape(out.shape) / 8 if out.ndim else 1
+        loss = (out * direction).sum() + sum((i + 2) * extra for i, extra in enumerate(extras) if not extra.ndim)
+        return loss, {f"output {i}": value for i, value in enumerate([out, *extras])}
+
+    weights = {name: mx.array(values) for name, values in tree.items()}
+    totals = {name: mx.array(np.full_like(values, 0.25)) for name, values in tree.items()}
+    report, totals = ops.accumulator(objective)(weights, totals)
+    return report | {name: total - 0.25 for name, total in totals.items()}
+
+
+def assert_kernels_match(compute, tree, precision, exactly=False):
+    """The kernels, in either precision, are held to the definition in float32."""
+    with ops.use_definitions(False):
+        actual = differentiate(compute, tree, precision)
+    mx.disable_compile()  # it would call a C++ compiler for every shape
+    try:
+        with ops.use_definitions():
+            expected = differentiate(compute, tree, "f32")
+    finally:
+        mx.enable_compile()
+    for name in expected:
+        assert_close(actual[name], expected[name], 0 if exactly else TOLERANCE[precision], name)
+    return actual

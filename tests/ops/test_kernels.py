@@ -1,0 +1,148 @@
+"""Every kernel against its definition, in values and gradients."""
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from gabctl import ops, threads
+from tests.ops.compare import TOLERANCE, assert_close, assert_kernels_match, differentiate, random_tree
+
+pytestmark = pytest.mark.parametrize("precision", ["f32", "bf16"])
+
+
+def dropout(rate):
+    return ops.Dropout(rate, mx.array(7, mx.uint32)) if rate else None
+
+
+@given(tokens=st.integers(1, 110), inputs=st.integers(1, 150), outputs=st.integers(1, 150))
+@example(tokens=9, inputs=2101, outputs=70)
+@example(tokens=1301, inputs=9, outputs=70)
+@example(tokens=7, inputs=33, outputs=3301)
+def test_linear_is_exact_on_small_integers_in_any_shape(precision, tokens, inputs, outputs):
+    random = np.random.default_rng(0)
+    tree = {name: random.integers(-9, 9, (rows, inputs)).astype("f") for name, rows in (("x", tokens), ("w", outputs))}
+    assert_kernels_match(lambda w, p: [ops.linear(w["x"], w["w"], p)], tree, precision, exactly=True)
+
+
+def test_embedding_adds_the_gradients_of_repeated_ids(precision):
+    ids = mx.array([3, 0, 3, 3, 10])
+    assert_kernels_match(lambda w, _: [ops.embed(w["table"], ids)], random_tree(0, table=(11, 301)), precision)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (1, 37), (131, 48)])
+@pytest.mark.parametrize("centred", [False, True])
+def test_norm(precision, shape, centred):
+    tree = random_tree(1, x=shape, gain=shape[1:], **({"bias": shape[1:]} if centred else {}))
+    tree["x"] += 0.5
+    assert_kernels_match(lambda w, _: [ops.norm(w["x"], w["gain"], w.get("bias"), 1e-2)], tree, "f32")
+
+
+@pytest.mark.parametrize(
+    ("rows", "length", "heads", "size", "packed", "rate"),
+    [
+        (1, 1, 1, 2, False, 0),
+        (3, 7, 3, 6, False, 0),
+        (2, 67, 2, 16, False, 0.3),
+        (1, 271, 1, 64, False, 0),
+        (2, 301, 2, 10, True, 0),
+        (1, 130, 1, 82, True, 0.1),
+    ],
+)
+def test_attention(precision, rows, length, heads, size, packed, rate):
+    width, inner = 21, heads * size
+    activations = {"x": (rows * length, width), "residual": (rows * length, width)}
+    tree = random_tree(2, **activations, **dict.fromkeys("qkv", (inner, width)), o=(width, inner), bias=(width,))
+    begins = np.random.default_rng(0).random((rows, length)) < 0.02
+    starts = mx.array(np.maximum.accumulate(begins * np.arange(length), axis=1).astype(np.int32)) if packed else None
+
+    def compute(w, p):
+        weights = ops.AttentionWeights(*(w[name] for name in "qkvo"), w["bias"] if rate else None, heads, 10000.0)
+        options = {"layer": 3, "precision": p, "residual": w["residual"], "dropout": dropout(rate)}
+        return [ops.attention(w["x"], weights, ops.Rows(rows, starts), **options)]
+
+    assert_kernels_match(compute, tree, precision)
+
+
+@pytest.mark.parametrize(("tokens", "width", "hidden"), [(1, 5, 3), (53, 33, 71), (128, 64, 128)])
+@pytest.mark.parametrize(("gated", "rate"), [(False, 0), (True, 0), (True, 0.2)])
+def test_feed_forward(precision, tokens, width, hidden, gated, rate):
+    extra = {"gate": (hidden, width)} if gated else {"bias": (hidden,)}
+    tree = random_tree(
+        3, x=(tokens, width), residual=(tokens, width), up=(hidden, width), down=(width, hidden), **extra
+    )
+    tree["up"] *= 3  # out into the activation's tails
+
+    def compute(w, p):
+        weights = ops.FeedForwardWeights(w["up"], w["down"], w.get("bias"), w.get("gate"))
+        return [ops.feed_forward(w["x"], weights, precision=p, residual=w["residual"], dropout=dropout(rate))]
+
+    assert_kernels_match(compute, tree, precision)
+
+
+def mixture_tree(tokens, experts, width=19, hidden=35):
+    stacks = {"up": (experts, hidden, width), "down": (experts, width, hidden), "bias": (experts, hidden)}
+    tree = random_tree(4, x=(tokens, width), residual=(tokens, width), router=(experts, width), **stacks)
+    tree["x"][:, 0], tree["router"][1, 0] = 1, -50  # so expert 1 gets no tokens
+    return tree
+
+
+def run_mixture(w, precision, choices, routing):
+    weights = ops.FeedForwardWeights(w["up"], w["down"], w["bias"])
+    options = {"choices": choices, "precision": precision, "residual": w["residual"], "routing": routing}
+    out, stats = ops.mixture(w["x"], w["router"], weights, **options)
+    return [out, *(stats or [])]
+
+
+@pytest.mark.parametrize(("tokens", "experts", "choices"), [(1, 4, 2), (9, 19, 2), (157, 5, 2), (70, 6, 3), (40, 3, 1)])
+@pytest.mark.parametrize(("capacity", "padded"), [(None, False), (0, False), (1.25, False), (0.6, True)])
+def test_mixture(precision, tokens, experts, choices, capacity, padded):
+    real = mx.arange(tokens) % 5 != 3 if padded else None
+    routing = None if capacity is None else ops.Routing(capacity, real)
+    tree = mixture_tree(tokens, experts)
+    actual = assert_kernels_match(lambda w, p: run_mixture(w, p, choices, routing), tree, precision)
+    assert not actual["up"][1].any()
+
+
+@pytest.mark.parametrize("base", ["f32", "q8"])
+def test_adapters_learn_over_a_frozen_base(precision, base):
+    tree = mixture_tree(60, 4) | random_tree(5, reduce=(4, 3, 19), expand=(4, 35, 3))
+    frozen = ops.cast(tree.pop("up"), base)
+
+    def compute(w, p):
+        return run_mixture(w | {"up": ops.Adapted(ops.place(frozen), w["reduce"], w["expand"])}, p, 2, ops.Routing(0))
+
+    assert_kernels_match(compute, tree, precision)
+
+
+@pytest.mark.parametrize(("tokens", "vocab", "scored"), [(1, 3, 1), (37, 64, 0.5), (1100, 101, 1), (8, 20, 0)])
+def test_cross_entropy(precision, tokens, vocab, scored):
+    random = np.random.default_rng(6)
+    targets = mx.array(
+        np.where(random.random(tokens) < scored, random.integers(vocab, size=tokens), -1).astype(np.int32)
+    )
+    tree = random_tree(6, x=(tokens, 23), w=(vocab, 23))
+    assert_kernels_match(lambda w, p: ops.cross_entropy(w["x"], w["w"], targets, mx.array(0.7), p), tree, precision)
+
+
+@pytest.mark.parametrize("flip_a", [False, True])
+@pytest.mark.parametrize("flip_b", [False, True])
+@pytest.mark.parametrize("stack", [(), (3,)])
+def test_matmul(precision, backend, flip_a, flip_b, stack):
+    a, b = random_tree(7, x=(*stack, 29, 71), b=(*stack, 71, 13)).values()
+    given = [mx.array(m.swapaxes(-1, -2).copy() if flip else m) for m, flip in ((a, flip_a), (b, flip_b))]
+    assert_close(ops.matmul(*given, precision, flip_a=flip_a, flip_b=flip_b), a @ b, TOLERANCE[precision])
+
+
+def test_results_do_not_depend_on_the_number_of_threads(precision):
+    tree, results = mixture_tree(700, 5, 150, 290), []
+    try:
+        for count in 1, 2, 5:
+            threads.use(count)
+            with ops.use_definitions(False):
+                results.append(differentiate(lambda w, p: run_mixture(w, p, 2, ops.Routing(1.0)), tree, precision))
+    finally:
+        threads.use(None)
+    for name, expected in results[0].items():
+        assert all(np.array_equal(other[name], expected) for other in results[1:]), name
