@@ -61,10 +61,10 @@ def _message(text: str, style: str) -> None:
         print(inert(text), file=sys.stderr, flush=True)
 
 
-def say(text: str) -> None:
+def say(text: str, style: str = "none") -> None:
     """A message that --quiet hides."""
     if not _quiet:
-        _message(text, "none")
+        _message(text, style)
 
 
 def warn(text: str) -> None:
