@@ -1,9 +1,19 @@
 """Model files in and out, and finding them."""
 
+from gabctl.formats.configs import read_config
+from gabctl.formats.converting import convert, target_of
+from gabctl.formats.describing import describe_model
 from gabctl.formats.finding import NoModelError, find_model
 from gabctl.formats.flat import write_flat
-from gabctl.formats.loading import LoadedModel, find_vocabulary, load_model, open_model_file, read_model
-from gabctl.formats.runs import checkpoints, run_data, run_model, run_of
+from gabctl.formats.loading import (
+    LoadedModel,
+    find_vocabulary,
+    is_vocabulary_file,
+    load_model,
+    open_model_file,
+    read_model,
+)
+from gabctl.formats.runs import checkpoints, is_run, run_data, run_model, run_of
 from gabctl.formats.safetensors import write_safetensors
 from gabctl.formats.stored import ModelFile, Provenance, StoredModel
 from gabctl.formats.tensor_file import Layout, read_tensors, stream_tensors, write_tensors

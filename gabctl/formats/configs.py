@@ -23,6 +23,10 @@ class ForeignModelError(InputError):
     """The config is not Gab's or WikiGPT's."""
 
 
+class NoConfigError(InputError):
+    """Neither the weights nor their folder tell the model's shape."""
+
+
 class _Rope(msgspec.Struct):
     rope_theta: _Positive | None = None
     rope_type: Literal["default"] = "default"
@@ -151,7 +155,7 @@ def read_config(path: Path) -> ModelConfig:
 def config_beside(weights: Path) -> ModelConfig:
     path = weights.with_name("config.json")
     if not path.exists():
-        raise InputError(f"{weights} does not say what shape it has. Put the model's config.json beside it.")
+        raise NoConfigError(f"{weights} does not say what shape it has. Put the model's config.json beside it.")
     return read_config(path)
 
 

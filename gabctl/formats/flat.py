@@ -14,7 +14,7 @@ import numpy as np
 from gabctl import ops
 from gabctl.errors import InputError
 from gabctl.files import write_whole
-from gabctl.formats.configs import ForeignModelError, read_config, read_json
+from gabctl.formats.configs import ForeignModelError, NoConfigError, read_config, read_json
 from gabctl.formats.mapping import Progress, map_file, no_progress, release, write_arrays
 from gabctl.formats.record import Record, parse_record, record_text
 from gabctl.formats.stored import Heads, ModelFile, RouterPlace, StoredModel, cast_releasing, expert_part
@@ -122,7 +122,7 @@ def _bare_config(path: Path, size: int) -> tuple[ModelConfig, Path | None]:
                 raise
         log.warning(f"{beside} does not describe {path}, which is read as the published shape of its size.")
     if published is None:
-        raise InputError(
+        raise NoConfigError(
             f"{path} has {size:,} bytes, but Gab 1B has {flat_size(GAB_1B):,} and Gab 100M {flat_size(GAB_100M):,}. "
             "If it is cut off, download it again; if it has another shape, put its config.json beside it."
         )

@@ -1,16 +1,11 @@
 """What the rest of gabctl reads from a training run's folder."""
 
-import json
-import math
 import re
 import tomllib
-from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from gabctl.errors import InputError
-from gabctl.formats.stored import Provenance
 
 MODEL_FILE = "model.safetensors"
 _ABSOLUTE_FOLDERS = re.compile(r'(?<=")/(?:[^"\\\n]|\\.)*/')
@@ -23,11 +18,7 @@ def is_run(folder: Path) -> bool:
 def checkpoints(run: Path) -> list[Path]:
     """The run's checkpoint folders, oldest first."""
     folders = [path for path in (run / "checkpoints").glob("step-*") if re.fullmatch(r"step-[0-9]+", path.name)]
-    return sorted(folders, key=_step)
-
-
-def _step(checkpoint: Path) -> int:
-    return int(checkpoint.name.removeprefix("step-"))
+    return sorted(folders, key=lambda folder: int(folder.name.removeprefix("step-")))
 
 
 def run_model(run: Path) -> Path | None:
@@ -65,33 +56,6 @@ def run_data(run: Path) -> list[Path]:
     raise InputError(f"{run / 'recipe.toml'} names no data. Give the data on the command line.")
 
 
-def _metrics(run: Path) -> Iterator[dict[str, Any]]:
-    with suppress(FileNotFoundError), (run / "metrics.jsonl").open("rb") as file:
-        for line in file:
-            with suppress(ValueError, RecursionError):  # a live or killed run's last line may be unfinished
-                if isinstance(fields := json.loads(line), dict):
-                    yield fields
-
-
-def run_scores(run: Path, until: float = math.inf) -> dict[str, int | float]:
-    """The last `step`, `tokens`, `loss` and `val_loss` that were logged up to a step."""
-    scores = {}
-    for fields in _metrics(run):
-        numbers = {
-            name: fields[name]
-            for name in ("step", "tokens", "loss", "val_loss")
-            if isinstance(fields.get(name), int) or (isinstance(fields.get(name), float) and math.isfinite(fields[name]))
-        }
-        if numbers.get("step", 0) <= until:
-            scores |= numbers
-    return scores
-
-
-def run_provenance(model: Path) -> Provenance | None:
-    """The recipe and scores behind a run's model. They travel with it, so paths keep only their last name."""
-    run = run_of(model)
-    if run is None:
-        return None
-    folder = model.absolute().parent
-    scores = run_scores(run) if folder == run else run_scores(run, _step(folder))
-    return Provenance(_ABSOLUTE_FOLDERS.sub("", _recipe_text(run)), scores)
+def shareable_recipe(run: Path) -> str:
+    """The recipe as it may travel with a model: paths keep only their last name."""
+    return _ABSOLUTE_FOLDERS.sub("", _recipe_text(run))

@@ -1,0 +1,73 @@
+"""`gabctl convert`."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from gabctl.cli import output
+from gabctl.cli.options import DtypeOption, ForceFlag, JsonFlag, QuietFlag, ThreadsOption
+
+EXAMPLES = {
+    "convert": "gabctl convert gab1b.weights model.safetensors\n"
+    "gabctl convert runs/chat chat-q8.safetensors --dtype q8\n"
+    "gabctl convert runs/chat my-model --to transformers"
+}
+
+
+def convert(
+    source: Annotated[str, typer.Argument(metavar="SRC", help="A weights file, model folder, run or Hub name.")],
+    destination: Annotated[
+        Path, typer.Argument(metavar="DST", help="A .safetensors or .weights file, or a folder with --to.")
+    ],
+    dtype: DtypeOption = None,
+    to: Annotated[
+        Literal["transformers"] | None, typer.Option("--to", help="Write a folder that this library loads.")
+    ] = None,
+    config: Annotated[
+        Path | None, typer.Option("--config", metavar="FILE", help="A config.json that gives SRC's shape.")
+    ] = None,
+    vocabulary: Annotated[
+        str | None, typer.Option("--vocab", "-v", metavar="VOCAB", help="A vocab.json, or a model, to take it from.")
+    ] = None,
+    router: Annotated[
+        Literal["before", "after"] | None,
+        typer.Option(
+            "--router",
+            help="Where a flat SRC has each router: before or after its experts. For any other SRC, where a flat DST "
+            "gets them. Default: found in SRC, and written before.",
+        ),
+    ] = None,
+    force: ForceFlag = False,
+    as_json: JsonFlag = False,
+    quiet: QuietFlag = False,
+    threads: ThreadsOption = None,
+) -> None:
+    """Convert a model between flat weights, safetensors and a Transformers folder."""
+    from gabctl import formats
+
+    target = to or formats.target_of(destination)
+    file = formats.open_model_file(
+        formats.find_model(source, output.progress),
+        config=formats.read_config(config) if config else None,
+        vocabulary=None if vocabulary is None else formats.find_vocabulary(vocabulary, output.progress),
+        router=router,
+    )
+    result = formats.convert(
+        file,
+        destination,
+        target,
+        dtype=dtype,
+        router=router if router and file.format != "flat" else "before",
+        force=force,
+        other_inputs=[Path(path) for path in (config, vocabulary) if path],
+        progress=output.progress,
+    )
+    size = (destination / "model.safetensors" if to else destination).stat().st_size
+    if as_json:
+        fields = {"format": target, "dtype": result.dtype, "bytes": size, "written": result.written}
+        output.print_json({"path": str(destination), **fields})
+    elif result.written:
+        output.say(f"Wrote {destination} ({target}, {result.dtype}, {output.scaled(size, 'B')}).")
+    else:
+        output.say(f"{destination} already holds the same tensors, so nothing was written.")

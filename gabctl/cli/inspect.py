@@ -1,0 +1,92 @@
+"""`gabctl inspect`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from gabctl.cli import output
+from gabctl.cli.models import choose_model
+from gabctl.cli.options import JsonFlag, QuietFlag
+
+EXAMPLES = {"inspect": "gabctl inspect gab1b.weights\ngabctl inspect data/chat --json"}
+
+
+def _model_lines(model: dict[str, Any]) -> dict[str, Any]:
+    """The description in fewer lines, for people."""
+
+    def size(name: str) -> str:
+        return output.scaled(model[name], "B")
+
+    experts = f"{model['experts']} experts of {model['hidden']:,}, {model['experts_per_token']} per token"
+    known = model["vocabulary_size"]
+    vocabulary = f"with a vocabulary of {known:,} ({model['vocabulary_fingerprint']})" if known else "no vocabulary"
+    others = {dtype: amount for dtype, amount in model["memory_bytes_by_dtype"].items() if dtype != model["dtype"]}
+    return {
+        "model": model["path"],
+        "format": model["format"] + (f", routers {model['router']} their experts" if model["router"] else ""),
+        "family": model["family"],
+        "shape": f"{model['layers']} blocks, width {model['dim']:,}, {model['heads']} heads of {model['head_dim']}",
+        "feed-forward": experts if model["experts"] else f"dense, {model['hidden']:,}",
+        "context": model["context"],
+        "ids": f"{model['vocab']:,}, {vocabulary}",
+        "precision": model["dtype"],
+        "parameters": model["parameters"],
+        "active_parameters": model["active_parameters"],
+        "memory": f"{size('memory_bytes')}: {size('weight_bytes')} of weights, {size('cache_bytes')} for a full context",
+        "with --dtype": ", ".join(f"{dtype} {output.scaled(amount, 'B')}" for dtype, amount in others.items()),
+        **{name: model[name] for name in ("step", "tokens", "val_loss")},
+    }
+
+
+def _inspect_model(path: Path, as_json: bool) -> None:
+    from gabctl import formats
+
+    model = formats.describe_model(formats.open_model_file(path))
+    output.show(model if as_json else _model_lines(model), as_json)
+
+
+def _inspect_run(folder: Path, as_json: bool) -> None:
+    from gabctl import formats
+    from gabctl.train.run import Run
+
+    run, path = Run(folder), formats.run_model(folder)
+    model = formats.describe_model(formats.open_model_file(path)) if path else {}
+    latest = run.latest_metrics()
+    state = {
+        "kind": "run",
+        "path": str(folder),
+        "finished": path == run.model,
+        **{name: latest.get(name) for name in ("step", "tokens", "loss")},
+        "val_loss": model.get("val_loss") or latest.get("val_loss"),
+        "checkpoints": len(formats.checkpoints(folder)),
+    }
+    data = [str(shards) for shards in formats.run_data(folder)]
+    if as_json:
+        output.print_json(model | state | {"data": data, "model": model.get("path")})
+    else:
+        lines = _model_lines(model) if model else {"model": "none saved yet"}
+        shown = state | {"finished": "yes" if state["finished"] else "no", "data": ", ".join(data)}
+        output.show(shown | {name: line for name, line in lines.items() if name not in shown}, as_json)
+
+
+def inspect(
+    path: Annotated[
+        str | None,
+        typer.Argument(metavar="[PATH]", help="A model, vocab.json, shard folder or run. Default: the nearest model."),
+    ] = None,
+    as_json: JsonFlag = False,
+    quiet: QuietFlag = False,
+) -> None:
+    """Describe a model, vocabulary, shard folder or run."""
+    from gabctl import data, formats
+    from gabctl.tokenizer import read_vocabulary
+
+    if path and formats.is_run(Path(path)):
+        _inspect_run(Path(path), as_json)
+    elif path and data.is_shard_folder(Path(path)):
+        output.show({"kind": "shards", **data.describe_shards(data.open_shards(Path(path)))}, as_json)
+    elif path and formats.is_vocabulary_file(Path(path)):
+        output.show({"kind": "vocabulary", **data.describe_vocabulary(read_vocabulary(Path(path)))}, as_json)
+    else:
+        _inspect_model(choose_model(path), as_json)

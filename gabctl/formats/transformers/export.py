@@ -1,0 +1,97 @@
+"""A folder that Transformers loads with `trust_remote_code=True`, and that gabctl reads back."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from gabctl import ops
+from gabctl.errors import InputError
+from gabctl.files import check_output
+from gabctl.formats.configs import config_fields, read_json
+from gabctl.formats.mapping import Progress
+from gabctl.formats.record import VERSION
+from gabctl.formats.runs import MODEL_FILE
+from gabctl.formats.safetensors import write_safetensors
+from gabctl.formats.stored import StoredModel
+from gabctl.formats.transformers.card import model_card
+from gabctl.formats.transformers.tokenizer import tokenizer_config, tokenizer_json
+
+_CODE = "configuration_gab.py", "modeling_gab.py"
+_SETTINGS = "config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"
+_FILES = (*_CODE, *_SETTINGS, "vocab.json", "README.md", MODEL_FILE)
+_MARK = "gabctl_export_version"
+_TORCH_DTYPES = {"f32": "float32", "bf16": "bfloat16", "f16": "float16"}
+
+
+def is_export(folder: Path) -> bool:
+    """Whether gabctl wrote this folder's model files."""
+    with suppress(InputError, OSError):
+        return _MARK in read_json(folder / "config.json")
+    return False
+
+
+def check_export_folder(folder: Path, *, force: bool, inputs: Iterable[Path]) -> None:
+    """A folder that is in use needs `force`, and even then loses only the files of an earlier export."""
+    if not folder.exists():
+        return
+    if not folder.is_dir():
+        raise InputError(f"{folder} is a file, and a Transformers model is a folder. Choose another output.")
+    for name in _FILES:
+        check_output(folder / name, force=True, inputs=inputs)
+    taken = [name for name in _FILES if (folder / name).exists()]
+    if taken and not is_export(folder):
+        raise InputError(f"{folder / taken[0]} is not from a gabctl export, and would be replaced. Choose another output.")
+    if any(folder.iterdir()):
+        check_output(folder, force=force)
+
+
+def _texts(stored: StoredModel, dtype: str, name: str) -> dict[str, str]:
+    vocabulary = stored.vocabulary
+    assert vocabulary is not None
+    stops = [id for marker in ("<|end|>", "<|endoftext|>") if (id := vocabulary.marker(marker)) is not None]
+    tokenizer = tokenizer_config(vocabulary, stored.config.context)
+    ids = {"eos_token_id": stops or None, "pad_token_id": int(vocabulary.encode(tokenizer["pad_token"])[0])}
+    config = config_fields(stored.config) | {
+        "architectures": ["GabForCausalLM"],
+        "auto_map": {
+            "AutoConfig": "configuration_gab.GabConfig",
+            "AutoModel": "modeling_gab.GabModel",
+            "AutoModelForCausalLM": "modeling_gab.GabForCausalLM",
+        },
+        "dtype": _TORCH_DTYPES[dtype],
+        **ids,
+        _MARK: VERSION,
+    }
+    generation: dict[str, Any] = {**ids, "suppress_tokens": list(range(vocabulary.size, stored.config.vocab)) or None}
+    settings = zip(_SETTINGS, (config, generation, tokenizer_json(vocabulary), tokenizer), strict=True)
+    return {
+        **{file: Path(__file__).with_name(file).read_text("utf-8") for file in _CODE},
+        **{file: json.dumps(fields, indent=None if file == "tokenizer.json" else 2) + "\n" for file, fields in settings},
+        "vocab.json": vocabulary.to_json(),
+        "README.md": model_card(name, stored, dtype, chats="chat_template" in tokenizer),
+    }
+
+
+def write_export(folder: Path, stored: StoredModel, dtype: ops.Dtype | None, progress: Progress) -> None:
+    """Everything is written to a hidden folder first, so a failure leaves `folder` as it was."""
+    name = folder.resolve().name
+    partial = (folder if folder.exists() else folder.parent) / f".{name}.{os.getpid()}.partial"
+    partial.mkdir(parents=True)
+    try:
+        for file, text in _texts(stored, dtype or stored.dtype, name).items():
+            (partial / file).write_text(text, "utf-8")
+        write_safetensors(partial / MODEL_FILE, stored, dtype, sync=False, progress=progress)
+        if folder.exists():
+            for file in _FILES:
+                (partial / file).replace(folder / file)
+        else:
+            partial.rename(folder)
+    except OSError as error:
+        error.filename = str(folder)
+        raise
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)

@@ -1,0 +1,121 @@
+"""A vocabulary as the files of a fast Transformers tokenizer, which gives the same ids as gabctl."""
+
+import json
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from gabctl.tokenizer import END_OF_TEXT, BytePairs, Vocabulary
+from gabctl.tokenizer.chat import ASSISTANT, END, END_THINK, THINK, USER
+from gabctl.tokenizer.letters import LETTERS
+
+# A noncharacter. The chat template puts it inside a marker that someone typed, so that the marker is not matched;
+# the normalizer, which runs after that matching, takes it out again.
+_ESCAPE = "\ufdd0"
+_PAD = "<|pad|>"
+_BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+# The byte-level alphabet of Tokenizers: a visible Latin-1 byte stands for itself, and the rest move up to U+0100.
+_HIDDEN_BYTES = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+_ALPHABET = {byte: 0x100 + place for place, byte in enumerate(_HIDDEN_BYTES)}
+
+
+def _added_markers(vocabulary: Vocabulary) -> list[str]:
+    """The markers that can be added tokens. Those match inside a word or number too, and must spell their own bytes."""
+    return [
+        marker
+        for marker in vocabulary.reserved
+        if vocabulary.marker(marker) is not None and not marker[0].isalnum() and _spelling(marker.encode()) == marker
+    ]
+
+
+def _spelling(token: bytes) -> str:
+    return token.decode("latin-1").translate(_ALPHABET)
+
+
+def _literal(text: str) -> str:
+    return "".join(f"\\x{{{ord(character):X}}}" for character in text)
+
+
+def _split_pattern(markers: list[str]) -> str:
+    """The splitting rules, in their order, as an Oniguruma expression."""
+    letters = "".join(f"{_literal(chr(run.start))}-{_literal(chr(run.stop - 1))}" for run in LETTERS)
+    space, astral = r" \t\n\x{B}\f\r", r"\x{10000}-\x{10FFFF}"
+    reserved = [_literal(marker) for marker in markers]
+    unreserved = f"(?!{'|'.join(reserved)})" if reserved else ""
+    rules = [
+        f" ?[{letters}]+",
+        "[0-9]{1,3}",
+        f"(?:{unreserved}(?! [{letters}])[{space}]){{1,4}}",
+        f"[{astral}]",
+        f"(?:{unreserved}[^{letters}0-9{space}{astral}]){{1,4}}",
+    ]
+    return "|".join([*reserved, *rules])
+
+
+def _spellings(vocabulary: BytePairs) -> list[str]:
+    """Tokenizers knows a token by its text. Of ids with the same bytes only one can occur; the others get a tag."""
+    names = [_spelling(token) for token in vocabulary.tokens]
+    repeated = {name for name, count in Counter(names).items() if count > 1}
+    return [
+        f"{name}{_ESCAPE}{id}" if name in repeated and vocabulary.encode_piece(vocabulary.tokens[id]) != [id] else name
+        for id, name in enumerate(names)
+    ]
+
+
+def _replace(pattern: dict[str, str], content: str) -> dict[str, Any]:
+    return {"type": "Replace", "pattern": pattern, "content": content}
+
+
+def _byte_pairs(vocabulary: BytePairs) -> dict[str, Any]:
+    names, added = _spellings(vocabulary), _added_markers(vocabulary)
+    merges = [
+        (names[left], names[right])
+        for name, (left, right) in zip(names[256:], vocabulary.pairs, strict=True)
+        if name == names[left] + names[right]
+    ]
+    matching = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    pattern = _split_pattern([marker for marker in vocabulary.reserved if marker not in added])
+    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+    unescape = [_replace({"String": marker[0] + _ESCAPE + marker[1:]}, marker) for marker in reversed(added)]
+    return {
+        # A trace's markers are not special, so that `skip_special_tokens` still shows where the answer starts.
+        "added_tokens": [
+            {"id": vocabulary.marker(marker), "content": marker, **matching, "special": marker not in (THINK, END_THINK)}
+            for marker in sorted(added, key=names.index)
+        ],
+        "normalizer": {"type": "Sequence", "normalizers": unescape},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [split, _BYTE_LEVEL]},
+        "decoder": {"type": "Sequence", "decoders": [_replace({"Regex": f"{_ESCAPE}[0-9]+"}, ""), _BYTE_LEVEL]},
+        "model": {"type": "BPE", "vocab": {name: id for id, name in enumerate(names)}, "merges": merges},
+    }
+
+
+def _characters(vocabulary: Vocabulary) -> dict[str, Any]:
+    ids = {token.decode(): id for id, token in enumerate(vocabulary.tokens)}
+    model = {"type": "BPE", "vocab": ids, "merges": [], "unk_token": "\n", "fuse_unk": False}
+    return {"added_tokens": [], "decoder": {"type": "Fuse"}, "model": model}
+
+
+def tokenizer_json(vocabulary: Vocabulary) -> dict[str, Any]:
+    parts = _byte_pairs(vocabulary) if isinstance(vocabulary, BytePairs) else _characters(vocabulary)
+    return {"version": "1.0", **parts}
+
+
+def tokenizer_config(vocabulary: Vocabulary, context: int) -> dict[str, Any]:
+    added = _added_markers(vocabulary)
+    # A padding token is special, so `skip_special_tokens` drops it: without markers, take the rarest, the last.
+    last = vocabulary.size - 1
+    spare = _spellings(vocabulary)[last] if isinstance(vocabulary, BytePairs) else vocabulary.tokens[last].decode()
+    config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "model_max_length": context,
+        "model_input_names": ["input_ids", "attention_mask"],
+        "clean_up_tokenization_spaces": False,
+        "padding_side": "left",
+        "pad_token": next((marker for marker in (_PAD, END_OF_TEXT, END) if marker in added), spare),
+    }
+    if {USER, ASSISTANT, END} <= set(added):
+        settings = f"{{%- set markers, escape = {json.dumps(added)}, {json.dumps(_ESCAPE)} -%}}\n"
+        template = Path(__file__).with_name("chat_template.jinja").read_text("utf-8")
+        config |= {"eos_token": END, "chat_template": settings + template}
+    return config
