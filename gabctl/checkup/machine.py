@@ -2,7 +2,6 @@
 
 import os
 import platform
-import sys
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import mlx.core as mx
 
 from gabctl import __version__, ops, threads
+from gabctl.installing import pip_command
 
 # The ones that the kernels use where they find them, by LLVM's names.
 _INSTRUCTION_SETS = ("avx2", "fma", "avx512f", "avx512vnni", "avx512bf16", "avxvnni", "neon", "dotprod", "bf16")
@@ -44,11 +44,11 @@ def gpu_advice(root: Path = Path("/")) -> str | None:
     if ops.gpu_available():
         return None
     if (root / "dev/nvidiactl").exists() or (root / "usr/lib/wsl/lib/libcuda.so").exists():
-        pip = f"{sys.executable} -m pip"
+        remove, add = pip_command("uninstall", "mlx-cpu"), pip_command("install", f"mlx[cuda12]=={version('mlx')}")
         # The CPU and CUDA builds install the same library file, so one has to go first.
         return (
             "there is an NVIDIA card here, but this build of MLX cannot use it. Replace the build:\n"
-            f'  {pip} uninstall -y mlx-cpu && {pip} install "mlx[cuda12]=={version("mlx")}"\n'
+            f"  {remove} && {add}\n"
             "If you have done that, check that `nvidia-smi` shows the card and that CUDA_VISIBLE_DEVICES allows it."
         )
     for card in root.glob("sys/bus/pci/devices/*"):
