@@ -1,6 +1,5 @@
 """A new model's weights."""
 
-import mlx.core as mx
 import numpy as np
 
 from gabctl import ops
@@ -24,5 +23,5 @@ def initial_weights(config: ModelConfig, seed: int) -> ops.Tree:
             values = random.random(tensor.shape, np.float32)
             values -= 0.5
             values *= 2 / n**0.5
-        weights[name] = mx.array(values)
+        weights[name] = ops.own(values)
     return weights

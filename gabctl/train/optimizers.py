@@ -12,9 +12,7 @@ Shapes = Mapping[str, tuple[int, ...]]
 
 
 def zeros(shapes: Shapes) -> ops.Tree:
-    tree = {name: mx.zeros(shape) for name, shape in shapes.items()}
-    mx.eval(tree)
-    return tree
+    return {name: ops.zeros(shape) for name, shape in shapes.items()}
 
 
 class Optimizer(Protocol):

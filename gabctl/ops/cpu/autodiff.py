@@ -4,57 +4,75 @@ MLX carries the activations' gradients from one operation to the next. A weight'
 kernels add it straight into the weight's total, which saves a second copy of the model for every micro-batch.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import mlx.core as mx
 import numpy as np
 
+from gabctl.ops.cpu.arrays import Arena
 from gabctl.ops.cpu.launch import program
 
-# Takes the gradient of each output; returns that of each input, or None for an input that has none.
-Backward: TypeAlias = Callable[..., Sequence[mx.array | None]]
+# Takes the gradient of each output; returns that of each input.
+Backward: TypeAlias = Callable[..., Sequence[mx.array]]
 Forward: TypeAlias = Callable[..., tuple[Sequence[mx.array], Backward]]
 
-# While gradients are taken: a traced scalar. Every operation depends on it, so MLX visits them all on the way back.
-anchor: ContextVar[mx.array | None] = ContextVar("anchor", default=None)
+_SMALL = 1 << 20  # up to this many values, copying unset memory into MLX is quicker than asking its thread for some
+
+
+@dataclass
+class Trace:
+    """A pass whose gradients are being taken."""
+
+    anchor: mx.array  # a traced scalar. Every operation depends on it, so MLX visits them all on the way back
+    arena: Arena
+    # Outputs by identity, with their memory. Asking MLX for it would be a round trip to its thread.
+    known: dict[int, tuple[mx.array, np.ndarray]] = field(default_factory=dict)
+
+
+trace: ContextVar[Trace | None] = ContextVar("trace", default=None)
 
 
 def training() -> bool:
-    return anchor.get() is not None
+    return trace.get() is not None
 
 
 def fresh(*shape: int) -> tuple[mx.array, np.ndarray]:
     """A float32 array for a kernel to fill, and its memory."""
-    array = mx.empty(shape)
+    current = trace.get()
+    if current:
+        array = current.arena.take(shape)
+    else:
+        array = mx.array(np.empty(shape, np.float32)) if math.prod(shape) <= _SMALL else mx.empty(shape)
     return array, np.asarray(array)
 
 
 def memory(array: mx.array) -> np.ndarray:
-    return np.ascontiguousarray(array)
+    current = trace.get()
+    return current.known[id(array)][1] if current and id(array) in current.known else np.ascontiguousarray(array)
 
 
 def attach(forward: Forward, *inputs: mx.array) -> Sequence[mx.array]:
     """Run `forward` on the inputs' memory, as one program and one node of MLX's graph."""
-    tracer = anchor.get()
-    pending: list[Backward] = []
-
-    def run(*arrays: mx.array) -> tuple[mx.array, ...]:
-        with program():
-            outputs, backward = forward(*map(memory, arrays[: len(inputs)]))
-        if tracer is not None:
-            pending.append(backward)
-        return tuple(outputs)
-
-    node: Any = mx.custom_function(run)
+    current = trace.get()
+    with program():
+        outputs, backward = forward(*map(memory, inputs))
+    pending = [backward] if current else []
+    node: Any = mx.custom_function(lambda *_: tuple(outputs))
 
     @node.vjp
-    def _(primals: Any, cotangents: Sequence[mx.array], outputs: Any) -> tuple[Any, ...]:
-        if not pending:
+    def _(primals: Any, cotangents: Sequence[mx.array], _: Any) -> tuple[Any, ...]:
+        if current is None:
             raise RuntimeError("the CPU kernels give gradients only through ops.accumulator")
         with program():
             gradients = pending.pop()(*cotangents)  # popping frees what the forward pass saved
-        return (*(mx.zeros_like(x) if d is None else d for d, x in zip(gradients, inputs, strict=True)), tracer)
+        return (*gradients, current.anchor)
 
-    return node(*inputs) if tracer is None else node(*inputs, tracer)
+    if current is None:
+        return node(*inputs)
+    traced = node(*inputs, current.anchor)
+    current.known |= {id(array): (array, np.asarray(output)) for array, output in zip(traced, outputs, strict=True)}
+    return traced

@@ -7,7 +7,8 @@ import mlx.core as mx
 import numpy as np
 
 from gabctl.ops.arguments import AdamWStep, Tree
-from gabctl.ops.cpu.autodiff import anchor
+from gabctl.ops.cpu.arrays import Arena
+from gabctl.ops.cpu.autodiff import Trace, trace
 from gabctl.ops.cpu.launch import Kernel, pieces, program
 from gabctl.ops.cpu.matrix import Trained
 from gabctl.ops.cpu.primitives import F32, Bytes
@@ -27,20 +28,23 @@ def _writable(tree: Tree) -> dict[str, np.ndarray]:
 
 
 def accumulator(objective: Objective) -> Callable[..., tuple[Tree, Tree]]:
+    arena = Arena()
+
     def add(weights: Tree, totals: Tree, *inputs: Any) -> tuple[Tree, Tree]:
         values, sums = _writable(weights), _writable(totals)
         trained = {name: Trained(values[name], sums[name]) for name in weights}
 
-        def traced(tracer: mx.array) -> tuple[mx.array, Tree]:
-            anchor.set(tracer)
+        def traced(anchor: mx.array) -> tuple[mx.array, Tree]:
+            trace.set(Trace(anchor, arena))
             return objective(trained, *inputs)
 
         try:
             (_, report), _ = mx.value_and_grad(traced)(mx.array(0.0))
         finally:
-            anchor.set(None)
-        mx.eval(report)  # a lazy report would keep every activation alive
-        return report, totals
+            trace.set(None)
+            arena.restart()
+        mx.eval(report)
+        return {name: mx.array(np.asarray(value)) for name, value in report.items()}, totals  # clear of the arena
 
     return add
 
