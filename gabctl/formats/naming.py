@@ -150,9 +150,9 @@ def place_tensors(source: Path, config: ModelConfig, named: Mapping[str, ops.Par
             taken[index] = _fitted(source, theirs, part, shape, may_turn=tensor.stacked or tensor.role == "router")
 
     # Some savers write the tied output matrix out a second time.
-    if OUTPUT in left_over and found[EMBEDDING]:
-        if np.array_equal(ops.to_float32(named[OUTPUT]), ops.to_float32(found[EMBEDDING][None])):
-            left_over.remove(OUTPUT)
+    embedding, output = found[EMBEDDING].get(None), named[OUTPUT] if OUTPUT in left_over else None
+    if isinstance(embedding, np.ndarray) and isinstance(output, np.ndarray) and np.array_equal(embedding, output):
+        left_over.remove(OUTPUT)
 
     def missing() -> Iterable[str]:
         for name, tensor in table.items():
@@ -163,5 +163,5 @@ def place_tensors(source: Path, config: ModelConfig, named: Mapping[str, ops.Par
     faults = {"Missing": _listed(missing()), "Left over": _listed(left_over)}
     if any(faults.values()):
         details = " ".join(f"{fault}: {names}." for fault, names in faults.items() if names)
-        raise InputError(f"{source} does not hold the tensors of its config. Check that both are one model's.\n{details}")
+        raise InputError(f"{source} does not fit its config. Check that both are one model's.\n{details}")
     return {name: _whole(source, name, tensor, found[name]) for name, tensor in table.items()}

@@ -6,7 +6,7 @@ The safetensors library copies on reading, holds every tensor on writing, and ha
 import json
 from collections.abc import Iterable, Mapping
 from itertools import chain
-from math import prod
+from math import gcd, prod
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
@@ -92,8 +92,8 @@ def stream_tensors(
 ) -> None:
     """Write a file whole or not at all from `values`, which may come in any order and be made one at a time."""
     entries, size = {}, 0
-    # The format allows no gaps, so the tensors that keep their successors aligned go first.
-    for name in sorted(layouts, key=lambda name: layouts[name].nbytes % _ALIGNMENT and 9 - layouts[name].dtype.itemsize):
+    # The format allows no gaps, so the tensors that leave their successors best aligned go first.
+    for name in sorted(layouts, key=lambda name: -gcd(layouts[name].nbytes, _ALIGNMENT)):
         layout = layouts[name]
         entries[name] = _Entry(_DTYPE_NAMES[layout.dtype], layout.shape, (size, size + layout.nbytes))
         size += layout.nbytes

@@ -74,7 +74,8 @@ def _member(data: mmap.mmap, archive: zipfile.ZipFile, name: str) -> np.ndarray:
 
 def _read_state(path: Path, data: mmap.mmap, archive: zipfile.ZipFile) -> dict[str, np.ndarray]:
     root = archive.namelist()[0].partition("/")[0]
-    if f"{root}/byteorder" in archive.namelist() and bytes(_member(data, archive, f"{root}/byteorder")[:8]) != b"little":
+    order = f"{root}/byteorder"
+    if order in archive.namelist() and _member(data, archive, order)[:8].tobytes() != b"little":
         raise ValueError("it was saved on a big-endian machine")
     pickled = _member(data, archive, f"{root}/data.pkl")
     if pickled.size > _MAX_PICKLE_BYTES:
@@ -85,8 +86,9 @@ def _read_state(path: Path, data: mmap.mmap, archive: zipfile.ZipFile) -> dict[s
     arrays = {}
     for name, ((_, kind, key, *_), offset, shape, strides) in state.items():
         dtype, storage = _STORAGES[kind], _member(data, archive, f"{root}/data/{key}")
+        start, *steps = (int(count) * dtype.itemsize for count in (offset, *strides))
         # NumPy refuses a shape, offset or strides that reach outside the storage.
-        array = np.ndarray(shape, dtype, storage, int(offset) * dtype.itemsize, [int(s) * dtype.itemsize for s in strides])
+        array = np.ndarray(shape, dtype, storage, start, steps)
         if array.nbytes > storage.size:
             raise ValueError(f"{name} is larger than its storage")
         arrays[name] = array if array.flags.forc else np.ascontiguousarray(array)

@@ -18,7 +18,9 @@ from gabctl.formats.runs import MODEL_FILE
 from gabctl.formats.safetensors import write_safetensors
 from gabctl.formats.stored import StoredModel
 from gabctl.formats.transformers.card import model_card
-from gabctl.formats.transformers.tokenizer import tokenizer_config, tokenizer_json
+from gabctl.formats.transformers.tokenizer import pad_id, tokenizer_config, tokenizer_json
+from gabctl.tokenizer import END_OF_TEXT
+from gabctl.tokenizer.chat import END
 
 _CODE = "configuration_gab.py", "modeling_gab.py"
 _SETTINGS = "config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"
@@ -44,7 +46,9 @@ def check_export_folder(folder: Path, *, force: bool, inputs: Iterable[Path]) ->
         check_output(folder / name, force=True, inputs=inputs)
     taken = [name for name in _FILES if (folder / name).exists()]
     if taken and not is_export(folder):
-        raise InputError(f"{folder / taken[0]} is not from a gabctl export, and would be replaced. Choose another output.")
+        raise InputError(
+            f"{folder / taken[0]} is not from a gabctl export, and would be replaced. Choose another output."
+        )
     if any(folder.iterdir()):
         check_output(folder, force=force)
 
@@ -52,9 +56,9 @@ def check_export_folder(folder: Path, *, force: bool, inputs: Iterable[Path]) ->
 def _texts(stored: StoredModel, dtype: str, name: str) -> dict[str, str]:
     vocabulary = stored.vocabulary
     assert vocabulary is not None
-    stops = [id for marker in ("<|end|>", "<|endoftext|>") if (id := vocabulary.marker(marker)) is not None]
+    stops = [id for marker in (END, END_OF_TEXT) if (id := vocabulary.marker(marker)) is not None]
     tokenizer = tokenizer_config(vocabulary, stored.config.context)
-    ids = {"eos_token_id": stops or None, "pad_token_id": int(vocabulary.encode(tokenizer["pad_token"])[0])}
+    ids = {"eos_token_id": stops or None, "pad_token_id": pad_id(vocabulary)}
     config = config_fields(stored.config) | {
         "architectures": ["GabForCausalLM"],
         "auto_map": {
@@ -70,7 +74,9 @@ def _texts(stored: StoredModel, dtype: str, name: str) -> dict[str, str]:
     settings = zip(_SETTINGS, (config, generation, tokenizer_json(vocabulary), tokenizer), strict=True)
     return {
         **{file: Path(__file__).with_name(file).read_text("utf-8") for file in _CODE},
-        **{file: json.dumps(fields, indent=None if file == "tokenizer.json" else 2) + "\n" for file, fields in settings},
+        **{
+            file: json.dumps(fields, indent=None if file == "tokenizer.json" else 2) + "\n" for file, fields in settings
+        },
         "vocab.json": vocabulary.to_json(),
         "README.md": model_card(name, stored, dtype, chats="chat_template" in tokenizer),
     }

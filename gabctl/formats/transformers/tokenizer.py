@@ -12,7 +12,8 @@ from gabctl.tokenizer.letters import LETTERS
 # A noncharacter. The chat template puts it inside a marker that someone typed, so that the marker is not matched;
 # the normalizer, which runs after that matching, takes it out again.
 _ESCAPE = "\ufdd0"
-_PAD = "<|pad|>"
+_PAD_MARKERS = "<|pad|>", END_OF_TEXT, END
+_PAD_CHARACTER = 0
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
 # The byte-level alphabet of Tokenizers: a visible Latin-1 byte stands for itself, and the rest move up to U+0100.
 _HIDDEN_BYTES = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
@@ -66,6 +67,11 @@ def _replace(pattern: dict[str, str], content: str) -> dict[str, Any]:
     return {"type": "Replace", "pattern": pattern, "content": content}
 
 
+def _added(id: int, content: str, special: bool) -> dict[str, Any]:
+    exactly = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    return {"id": id, "content": content, **exactly, "special": special}
+
+
 def _byte_pairs(vocabulary: BytePairs) -> dict[str, Any]:
     names, added = _spellings(vocabulary), _added_markers(vocabulary)
     merges = [
@@ -73,16 +79,12 @@ def _byte_pairs(vocabulary: BytePairs) -> dict[str, Any]:
         for name, (left, right) in zip(names[256:], vocabulary.pairs, strict=True)
         if name == names[left] + names[right]
     ]
-    matching = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     pattern = _split_pattern([marker for marker in vocabulary.reserved if marker not in added])
     split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
     unescape = [_replace({"String": marker[0] + _ESCAPE + marker[1:]}, marker) for marker in reversed(added)]
     return {
         # A trace's markers are not special, so that `skip_special_tokens` still shows where the answer starts.
-        "added_tokens": [
-            {"id": vocabulary.marker(marker), "content": marker, **matching, "special": marker not in (THINK, END_THINK)}
-            for marker in sorted(added, key=names.index)
-        ],
+        "added_tokens": [_added(names.index(marker), marker, marker not in (THINK, END_THINK)) for marker in added],
         "normalizer": {"type": "Sequence", "normalizers": unescape},
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [split, _BYTE_LEVEL]},
         "decoder": {"type": "Sequence", "decoders": [_replace({"Regex": f"{_ESCAPE}[0-9]+"}, ""), _BYTE_LEVEL]},
@@ -93,7 +95,15 @@ def _byte_pairs(vocabulary: BytePairs) -> dict[str, Any]:
 def _characters(vocabulary: Vocabulary) -> dict[str, Any]:
     ids = {token.decode(): id for id, token in enumerate(vocabulary.tokens)}
     model = {"type": "BPE", "vocab": ids, "merges": [], "unk_token": "\n", "fuse_unk": False}
-    return {"added_tokens": [], "decoder": {"type": "Fuse"}, "model": model}
+    # Unless the padding character is listed as ordinary, Transformers makes it special and drops it in decoding.
+    padding = _added(_PAD_CHARACTER, vocabulary.tokens[_PAD_CHARACTER].decode(), special=False)
+    return {"added_tokens": [padding], "decoder": {"type": "Fuse"}, "model": model}
+
+
+def pad_id(vocabulary: Vocabulary) -> int | None:
+    if not isinstance(vocabulary, BytePairs):
+        return _PAD_CHARACTER
+    return next((id for marker in _PAD_MARKERS if (id := vocabulary.marker(marker)) is not None), None)
 
 
 def tokenizer_json(vocabulary: Vocabulary) -> dict[str, Any]:
@@ -103,16 +113,13 @@ def tokenizer_json(vocabulary: Vocabulary) -> dict[str, Any]:
 
 def tokenizer_config(vocabulary: Vocabulary, context: int) -> dict[str, Any]:
     added = _added_markers(vocabulary)
-    # A padding token is special, so `skip_special_tokens` drops it: without markers, take the rarest, the last.
-    last = vocabulary.size - 1
-    spare = _spellings(vocabulary)[last] if isinstance(vocabulary, BytePairs) else vocabulary.tokens[last].decode()
     config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "model_max_length": context,
         "model_input_names": ["input_ids", "attention_mask"],
         "clean_up_tokenization_spaces": False,
         "padding_side": "left",
-        "pad_token": next((marker for marker in (_PAD, END_OF_TEXT, END) if marker in added), spare),
+        "pad_token": None if (pad := pad_id(vocabulary)) is None else vocabulary.tokens[pad].decode(),
     }
     if {USER, ASSISTANT, END} <= set(added):
         settings = f"{{%- set markers, escape = {json.dumps(added)}, {json.dumps(_ESCAPE)} -%}}\n"

@@ -1,0 +1,73 @@
+"""Flat weights to safetensors and back, at the published shapes, beside `cp` of the same file."""
+
+import filecmp
+import os
+import tempfile
+from functools import partial
+from pathlib import Path
+
+from benchmarks.harness import CACHE, GABCTL, Contender, Figure, Measure, Row, Sample, run_command
+from benchmarks.models import cached, model_file
+from gabctl.model import GAB_1B, GAB_100M, ModelConfig
+
+_ALLOWANCE_SECONDS = 2
+
+
+def flat_file(config: ModelConfig) -> Path:
+    """A flat file as the author's would be: with nothing beside it to say its shape or where its routers lie."""
+
+    def write(path: Path) -> None:
+        run_command(*GABCTL, "convert", model_file(config, "f32"), path, "--force")
+        path.with_name(f"{path.name}.json").unlink()
+
+    return cached(config, "f32.weights", write)
+
+
+def _timed(*command: object) -> tuple[float, float]:
+    finished = run_command(*command)
+    return finished.seconds, finished.peak_bytes / 1e9
+
+
+def _convert(config: ModelConfig) -> Measure:
+    flat = flat_file(config)
+
+    def measure() -> Sample:
+        with tempfile.TemporaryDirectory(dir=CACHE) as folder:
+            there, back = Path(folder, "model.safetensors"), Path(folder, "model.weights")
+            out_seconds, out_peak = _timed(*GABCTL, "convert", flat, there)
+            os.sync()  # so that the way back does not wait on the disk for the way out
+            back_seconds, back_peak = _timed(*GABCTL, "convert", there, back)
+            if not filecmp.cmp(flat, back, shallow=False):
+                raise RuntimeError("the round trip changed the file")
+        return out_seconds, back_seconds, max(out_peak, back_peak)
+
+    return measure
+
+
+def _copy(config: ModelConfig) -> Measure:
+    flat = flat_file(config)
+
+    def measure() -> Sample:
+        with tempfile.TemporaryDirectory(dir=CACHE) as folder:
+            seconds, _ = _timed("cp", flat, folder)
+        return (2 * seconds + _ALLOWANCE_SECONDS,) * 2 + (None,)
+
+    return measure
+
+
+def rows() -> list[Row]:
+    return [
+        Row(
+            f"convert-{name.lower().replace(' ', '')}",
+            [
+                Figure(f"Convert {name}, flat to safetensors", "s", ratio=1),
+                Figure(f"Convert {name}, safetensors to flat", "s", ratio=1),
+                Figure(f"Convert {name}, peak memory", "GB", limit=1),
+            ],
+            ours=Contender("gabctl", partial(_convert, config)),
+            peers=[Contender(f"2 × cp + {_ALLOWANCE_SECONDS} s", partial(_copy, config))],
+            setup=partial(flat_file, config),
+            rounds=3,
+        )
+        for name, config in (("Gab 1B", GAB_1B), ("Gab 100M", GAB_100M))
+    ]
