@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from typing import Protocol
 
-import mlx.core as mx
-
 from gabctl import ops
 from gabctl.train.settings import OptimizerSettings
 

@@ -64,7 +64,7 @@ def _checked(key: str, value: Any, source: object) -> Any:
         msgspec.convert(value, _FIELDS[key].type)
     except msgspec.ValidationError as error:
         cause = re.sub(r" - at `.*", "", str(error)).replace("`", "")
-        raise InputError(f"{source}: {key} cannot be {_toml(value)[:80]}. {cause} ({_help(key)}).") from None
+        raise InputError(f"{source}: {key} cannot be {toml_value(value)[:80]}. {cause} ({_help(key)}).") from None
     return value
 
 
@@ -136,11 +136,11 @@ def load_recipe(name: str, changes: Sequence[str] = ()) -> Recipe:
     return to_recipe(overlay(read_tables(find_recipe(name)), parse_changes(changes)))
 
 
-def _toml(value: Any) -> str:
+def toml_value(value: Any) -> str:
     if isinstance(value, dict):
-        return "{ " + ", ".join(f"{_toml(key)} = {_toml(item)}" for key, item in value.items()) + " }"
+        return "{ " + ", ".join(f"{toml_value(key)} = {toml_value(item)}" for key, item in value.items()) + " }"
     if isinstance(value, list | tuple):
-        return f"[{', '.join(map(_toml, value))}]"
+        return f"[{', '.join(map(toml_value, value))}]"
     if isinstance(value, str | bool):
         return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
     return str(value)
@@ -158,12 +158,12 @@ def _values(recipe: Recipe) -> Iterator[tuple[str, Any]]:
 
 
 def to_toml(recipe: Recipe, *, unset_keys: bool = False) -> str:
-    """A recipe's text, each key with its help. A recipe that starts from a model has no [model] table."""
+    """A recipe's text, each key with its help."""
     tables: dict[str, list[str]] = {}
     for key, value in _values(recipe):
         table, name = key.split(".")
-        if (value is not None or unset_keys) and not (table == "model" and recipe.train.start):
-            setting = f"# {name} =" if value is None else f"{name} = {_toml(value)}"
+        if value is not None or unset_keys:
+            setting = f"# {name} =" if value is None else f"{name} = {toml_value(value)}"
             tables.setdefault(table, [f"[{table}]"]).append(f"{setting:<28}  # {_help(key)}")
     return "\n\n".join([f"version = {VERSION}", *map("\n".join, tables.values())]) + "\n"
 
@@ -172,7 +172,9 @@ def differences(before: Recipe, after: Recipe) -> dict[str, str]:
     """Each key that differs, with a phrase that gives both values."""
     pairs = zip(_values(before), _values(after), strict=True)
     return {
-        key: "{} was {} and is now {}".format(key, *("unset" if value is None else _toml(value) for value in (old, new)))
+        key: "{} was {} and is now {}".format(
+            key, *("unset" if value is None else toml_value(value) for value in (old, new))
+        )
         for (key, old), (_, new) in pairs
         if old != new
     }

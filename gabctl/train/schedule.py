@@ -37,7 +37,7 @@ class Stage(NamedTuple):
 
 
 def stages(settings: TrainSettings, steps: int) -> list[Stage]:
-    """The shapes of a run of this length. A step holds whole rows: as many as fit `tokens_per_step`, and one at least."""
+    """The shapes of a run of this length. A step holds as many whole rows as fit, and one at least."""
     # A share is read as the decimal that was typed, so that 0.7 of 10 steps is exactly 7.
     firsts = [1 + math.ceil(Fraction(str(share)) * steps) for share, _ in settings.context_schedule]
     return [

@@ -41,7 +41,7 @@ class ModelSettings(Table, frozen=True):
 
 class DataSettings(Table, frozen=True):
     path: Annotated[str, about("a shard folder; default: data/pretrain, or data/chat for fine-tuning")] = ""
-    mix: Annotated[dict[str, Positive], about("in place of path: shard folders and their shares of the tokens")] = {}  # noqa: RUF012
+    mix: Annotated[dict[str, Positive], about("in place of path: shard folders and their shares of the tokens")] = {}
 
 
 class TrainSettings(Table, frozen=True):

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import subprocess
 import threading
 import time
 from collections.abc import Iterator
@@ -31,6 +32,7 @@ class Team:
         self._group = group
         self.rank, self.size = (group.rank(), group.size()) if group else (0, 1)
         self.stall_seconds = 0.0
+        self.followers: list[subprocess.Popen[bytes]] = []  # the workers that this one started
         # Waiting for a slow peer on Metal's stream would trip the GPU's watchdog. NCCL runs nowhere else.
         self._stream = mx.default_stream(mx.Device(mx.gpu if on_gpu else mx.cpu))
         self._longest: dict[str, float] = {}
@@ -58,6 +60,8 @@ class Team:
             f"worker {self.rank} has had no answer from the others for {waiting[1]:.0f} s. Run the same command to"
             " resume from the last checkpoint; if they are only slow, raise train.stall_seconds."
         )
+        for follower in self.followers:
+            follower.kill()
         os._exit(1)
 
     @contextmanager

@@ -1,0 +1,161 @@
+"""`gabctl pretrain` and `gabctl finetune`, which share one loop and their flags."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+
+from gabctl.cli import output
+from gabctl.cli.options import DeviceOption, JsonFlag, QuietFlag, ThreadsOption
+from gabctl.errors import InputError
+
+if TYPE_CHECKING:
+    from gabctl.train.job import Request
+    from gabctl.train.loop import Outcome
+    from gabctl.train.session import Session
+
+EXAMPLES = {
+    "pretrain": "gabctl pretrain mini --data data/pretrain --set train.steps=600",
+    "finetune": "gabctl finetune finetune --from runs/mini --data data/chat -o runs/chat",
+}
+_INTERRUPTED = 130
+
+RecipeArgument = Annotated[
+    str, typer.Argument(metavar="RECIPE", help="A TOML file or a built-in name; see `gabctl recipe list`.")
+]
+FromOption = Annotated[str | None, typer.Option("--from", metavar="MODEL", help="The model to start from.")]
+DataOption = Annotated[
+    Path | None, typer.Option("--data", metavar="DIR", help="A shard folder. Default: the recipe's.")
+]
+RunOption = Annotated[
+    Path | None, typer.Option("--output", "-o", metavar="RUN", help="The run's folder. Default: runs/<recipe name>.")
+]
+SetOption = Annotated[
+    list[str] | None, typer.Option("--set", metavar="TABLE.KEY=VALUE", help="Change a recipe key. Repeat it for more.")
+]
+DryRunFlag = Annotated[
+    bool, typer.Option("--dry-run", help="Show the run's size, schedule, memory and disk, and stop.")
+]
+StopAfterOption = Annotated[
+    int | None, typer.Option("--stop-after", min=1, metavar="STEPS", help="Save and stop after this many more steps.")
+]
+RestartFlag = Annotated[bool, typer.Option("--restart", help="Move the old run aside and start again.")]
+ExtendFlag = Annotated[bool, typer.Option("--extend", help="Let the run go on to a larger length.")]
+WorkersOption = Annotated[
+    int, typer.Option("--workers", min=1, max=64, help="Data-parallel processes on this machine.")
+]
+
+
+def _show_plan(request: "Request", folder: Path, workers: int, as_json: bool) -> None:
+    from gabctl.model import count_parameters
+    from gabctl.train import budget
+    from gabctl.train.job import prepare
+    from gabctl.train.run import Run
+    from gabctl.train.schedule import learning_rate, warmup_steps
+
+    job = prepare(request, None, workers, dry=True)
+    settings, optimizer, needs = job.recipe.train, job.recipe.optimizer, budget.estimate(job)
+    plan: dict[str, Any] = {
+        "parameters": count_parameters(job.config),
+        "active_parameters": count_parameters(job.config, active=True),
+        "trained_parameters": job.trained_parameters,
+        "steps": settings.steps,
+        "tokens": sum(stage.tokens for stage in job.stages),
+        "tokens_per_step": settings.tokens_per_step,
+        "micro_tokens": settings.micro_tokens,
+    }
+    warmup, final = warmup_steps(optimizer, settings.steps), learning_rate(optimizer, settings.steps, settings.steps)
+    if as_json:
+        plan["schedule"] = [
+            {"first_step": stage.steps[0], "last_step": stage.steps[-1], "context": stage.context, "rows": stage.rows}
+            for stage in job.stages
+        ]
+        plan |= {"lr": optimizer.lr, "warmup_steps": warmup, "final_lr": final}
+        plan |= {"memory_bytes": needs.memory * workers, "disk_bytes": needs.disk}
+    else:
+        for stage in job.stages:
+            plan[f"steps {stage.steps[0]:,} to {stage.steps[-1]:,}"] = f"{stage.rows:,} rows, context {stage.context:,}"
+        plan["lr schedule"] = f"up to {optimizer.lr:.3g} at step {warmup:,}, then {optimizer.schedule} to {final:.3g}"
+        plan |= {"memory": output.scaled(needs.memory * workers, "B"), "disk": output.scaled(needs.disk, "B")}
+    output.show(plan, as_json)
+    job.tell_notes()
+    for shortfall in (
+        budget.memory_shortfall(job, workers),
+        budget.disk_shortfall(job, folder, Run(folder).bytes_held()),
+    ):
+        if shortfall:
+            output.warn(shortfall)
+
+
+def _train(session: "Session") -> "Outcome":
+    if not session.leads:
+        return session.train(lambda metrics: None)
+    job, held_out = session.job, ""
+    done, total = job.tokens_until(session.first_step), job.tokens_until(session.last_step)
+    with output.progress("Training", total, "tokens", done=done) as advance:
+
+        def show_step(metrics: dict[str, Any]) -> None:
+            nonlocal held_out
+            step, stage = metrics["step"], job.stage_at(metrics["step"])
+            held_out = f", held-out {metrics['val_loss']:.3f}" if "val_loss" in metrics else held_out
+            note = f"step {step:,}, loss {metrics['loss']:.3f}{held_out}, {output.scaled(metrics['memory'], 'B')}"
+            advance(stage.rows * stage.context, note)
+
+        return session.train(show_step)
+
+
+def _command(kind: Literal["pretrain", "finetune"], summary: str) -> Callable[..., None]:
+    def command(
+        recipe: RecipeArgument,
+        start: FromOption = None,
+        data: DataOption = None,
+        folder: RunOption = None,
+        changes: SetOption = None,
+        dry_run: DryRunFlag = False,
+        stop_after: StopAfterOption = None,
+        restart: RestartFlag = False,
+        extend: ExtendFlag = False,
+        workers: WorkersOption = 1,
+        device: DeviceOption = "auto",
+        threads: ThreadsOption = None,
+        as_json: JsonFlag = False,
+        quiet: QuietFlag = False,
+    ) -> None:
+        from gabctl import checkup, ops
+        from gabctl.cli.models import choose_model
+        from gabctl.train.job import Request
+        from gabctl.train.recipe import toml_value
+        from gabctl.train.run import default_folder
+        from gabctl.train.session import Sitting, open_session
+
+        if restart and extend:
+            raise InputError("--restart starts again and --extend goes on. Pass one of them.")
+        ops.use_device(device)
+        if device == "auto" and (advice := checkup.gpu_advice()):
+            output.warn(advice)
+        paths = {"data.path": data, "train.from": None if start is None else choose_model(start)}
+        changes = [*(changes or []), *(f"{key}={toml_value(str(path))}" for key, path in paths.items() if path)]
+        request, folder = Request(kind, recipe, changes), folder or default_folder(recipe)
+        if dry_run:
+            _show_plan(request, folder, workers, as_json)
+            return
+
+        arguments = [kind, *(f"--set={change}" for change in changes), f"--device={device}", "--quiet", "--", recipe]
+        sitting = Sitting(folder, restart, extend, stop_after, workers, arguments)
+        with open_session(request, sitting) as session:
+            outcome, leads, steps = _train(session), session.leads, session.job.recipe.train.steps
+        if leads:
+            result = {key: getattr(outcome, key) for key in ("step", "steps_run", "tokens", "loss", "val_loss")}
+            output.show(result | {"run": str(folder)} | ({"finished": outcome.finished} if as_json else {}), as_json)
+            if not outcome.finished:
+                output.say(f"Stopped after step {outcome.step:,} of {steps:,}. Run the same command to resume.")
+        if outcome.interrupted:
+            raise typer.Exit(_INTERRUPTED)
+
+    command.__doc__ = summary
+    return command
+
+
+pretrain = _command("pretrain", "Train a model on text. The same command resumes a stopped run.")
+finetune = _command("finetune", "Train a model on conversations, scoring only the assistant's replies.")

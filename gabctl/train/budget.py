@@ -1,0 +1,111 @@
+"""The memory and disk that a run needs, and the refusal of one that does not fit."""
+
+import shutil
+from math import prod
+from pathlib import Path
+from typing import NamedTuple
+
+import mlx.core as mx
+import psutil
+
+from gabctl import ops
+from gabctl.errors import InputError
+from gabctl.model import count_parameters
+from gabctl.train.job import Job
+from gabctl.train.optimizers import Shapes, make_optimizer
+
+_PROGRAM_BYTES = 600e6  # Python, the compiler and the kernels' scratch space
+_METRICS_LINE_BYTES = 300
+_CGROUP_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+class Budget(NamedTuple):
+    """Bytes. Memory is one worker's."""
+
+    state: int  # weights, gradients and the optimizer's state
+    activations: int
+    disk: int
+
+    @property
+    def memory(self) -> int:
+        return self.state + self.activations + int(_PROGRAM_BYTES)
+
+
+def _float32_bytes(shapes: Shapes) -> int:
+    return 4 * sum(map(prod, shapes.values()))
+
+
+def _activation_bytes(job: Job) -> int:
+    config, longest = job.config, max(stage.context for stage in job.stages)
+    hidden = config.hidden * (config.experts_per_token if config.experts else 2 if config.family == "wikigpt" else 1)
+    block, logits = 10 * config.dim + 2 * hidden, config.vocab
+    if ops.current_device() == "gpu":  # the definitions keep attention's weights and more copies of the logits
+        block, logits = block + config.heads * longest, 3 * logits
+    return 4 * max(job.recipe.train.micro_tokens, longest) * (config.layers * block + logits)
+
+
+def estimate(job: Job) -> Budget:
+    settings, shapes = job.recipe.train, job.trained_shapes
+    model, trained = 4 * count_parameters(job.config), _float32_bytes(shapes)
+    optimizer = sum(map(_float32_bytes, make_optimizer(job.recipe.optimizer).state_shapes(shapes).values()))
+    adapters = trained if job.recipe.lora.rank else 0
+    frozen = model // (2 if settings.precision == "bf16" else 1) if adapters else 0
+    # An old checkpoint goes only after the next is whole, and the final model takes the room of that extra one.
+    disk = (settings.keep_checkpoints + 1) * (model + adapters + optimizer) + settings.keep_best * trained
+    disk += settings.steps * (_METRICS_LINE_BYTES + 8 * job.config.experts)
+    return Budget(frozen + 2 * trained + optimizer, _activation_bytes(job), disk)
+
+
+def memory_in_use() -> int:
+    return mx.get_active_memory() if ops.current_device() == "gpu" else psutil.Process().memory_info().rss
+
+
+def memory_available() -> int:
+    """What this process holds and what it can still take, on the device where it runs."""
+    if ops.current_device() == "gpu":
+        info = mx.device_info()
+        return int(info.get("max_recommended_working_set_size") or info["total_memory"])
+    limits = [path.read_text().strip() for path in _CGROUP_LIMITS if path.exists()]
+    return min([psutil.virtual_memory().available + memory_in_use(), *map(int, filter(str.isdigit, limits))])
+
+
+def _gigabytes(amount: float) -> str:
+    return f"{amount / 1e9:,.1f} GB" if amount >= 1e9 else f"{amount / 1e6:,.1f} MB"
+
+
+def memory_shortfall(job: Job, local_workers: int) -> str | None:
+    budget, available = estimate(job), memory_available()
+    if budget.memory * local_workers <= available:
+        return None
+    if budget.memory <= available:
+        advice = "Each worker holds its own copy, so lower --workers."
+    elif budget.memory - budget.activations < available:
+        longest = max(stage.context for stage in job.stages)
+        advice = f"Lower train.{'micro_tokens' if job.recipe.train.micro_tokens > longest else 'context_schedule'}."
+    else:
+        advice = "Lower lora.rank." if job.recipe.lora.rank else "Lower model.experts, model.layers or model.dim."
+    if job.recipe.train.start and not job.recipe.lora.rank:
+        advice = advice.replace("Lower model.experts, model.layers or model.dim.", "The weights alone are too many.")
+        advice += " The `lora` recipe, or --set lora.rank=16, trains a model in far less."
+    needed = _gigabytes(budget.memory * local_workers)
+    return f"this run needs about {needed} of memory, and {_gigabytes(available)} is available. {advice}"
+
+
+def disk_shortfall(job: Job, folder: Path, held: int) -> str | None:
+    """`held` is what the run's own checkpoints take already."""
+    needed = estimate(job).disk - held
+    free = shutil.disk_usage(
+        next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+    ).free
+    if needed <= free:
+        return None
+    fewer = ", lower train.keep_checkpoints" if job.recipe.train.keep_checkpoints > 1 else ""
+    return (
+        f"{folder} needs about {_gigabytes(needed)} more of its disk, which has {_gigabytes(free)} free."
+        f" Make room{fewer}, or put the run on another disk with -o."
+    )
+
+
+def require(*shortfalls: str | None) -> None:
+    if any(shortfalls):
+        raise InputError("\n".join(filter(None, shortfalls)))
