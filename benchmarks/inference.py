@@ -8,7 +8,7 @@ import numpy as np
 from benchmarks import peers
 from benchmarks.harness import Contender, Figure, Measure, Row, seconds
 from benchmarks.llama import twin_file
-from benchmarks.models import NARROW, WIDE, model_file, random_ids
+from benchmarks.models import NARROW, WARM_UP_TOKENS, WIDE, model_file, random_ids
 from gabctl import ops
 from gabctl.model import GAB_1B, Batch, ModelConfig, Transformer, count_parameters
 
@@ -21,7 +21,7 @@ def _load(config: ModelConfig, dtype: ops.Dtype) -> Transformer:
     return load_model(str(path)).transformer
 
 
-def _running(config: ModelConfig, dtype: ops.Dtype, depth: int, pieces: int, piece: int) -> Measure:
+def running(config: ModelConfig, dtype: ops.Dtype, depth: int, pieces: int, piece: int) -> Measure:
     """As `llama.running`. Both are fed random ids, so neither can keep a repeated token's experts in the cache."""
     model = _load(config, dtype)
     cache = model.new_cache()
@@ -29,8 +29,7 @@ def _running(config: ModelConfig, dtype: ops.Dtype, depth: int, pieces: int, pie
     def feed(ids: np.ndarray) -> None:
         mx.eval(model.extend([cache], mx.array(ids), [len(ids)]))
 
-    if depth:
-        feed(next(random_ids(config, depth)))
+    feed(next(random_ids(config, max(depth, WARM_UP_TOKENS))))
     texts = random_ids(config, pieces, piece)
     weight_bytes = count_parameters(config, active=True) * 4
 
@@ -44,7 +43,7 @@ def _running(config: ModelConfig, dtype: ops.Dtype, depth: int, pieces: int, pie
     return measure
 
 
-def _scoring(config: ModelConfig) -> Measure:
+def scoring(config: ModelConfig) -> Measure:
     model = _load(config, "bf16")
     windows = random_ids(config, 1, config.context + 1)
 
@@ -78,7 +77,7 @@ def _beside_llama(
     if dtype == "f32":
         figures.append(Figure(f"{job}: weights read", "GB/s", 0.85))
         rivals = [*rivals, peers.MEMORY]
-    ours = Contender("gabctl", partial(_running, *work))
+    ours = Contender("gabctl", partial(running, *work))
     return Row(name, figures, ours, rivals, partial(_write_files, config, dtype))
 
 
@@ -88,7 +87,7 @@ def rows() -> list[Row]:
         Row(
             "eval-bf16",
             [Figure("Gab 1B, `eval` in bf16", "tokens/s", 1.5)],
-            Contender("gabctl", partial(_scoring, GAB_1B)),
+            Contender("gabctl", partial(scoring, GAB_1B)),
             peers.pytorch_both_ways("bf16", "scoring", GAB_1B),
             partial(model_file, GAB_1B, "bf16"),
             rounds=3,

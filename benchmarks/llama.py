@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.harness import Measure, seconds
-from benchmarks.models import cached, random_ids, random_matrix
+from benchmarks.models import WARM_UP_TOKENS, cached, random_ids, random_matrix
 from gabctl import threads
 from gabctl.model import ModelConfig
 
@@ -93,8 +93,7 @@ def running(config: ModelConfig, dtype: str, depth: int, pieces: int, piece: int
             raise RuntimeError("llama.cpp could not decode")
         llama.llama_synchronize(context)
 
-    if depth:
-        feed(next(random_ids(config, depth)))
+    feed(next(random_ids(config, max(depth, WARM_UP_TOKENS))))
     texts = random_ids(config, pieces, piece)
 
     def measure() -> float:

@@ -18,6 +18,7 @@ MINI = ModelConfig(vocab=4096, dim=256, layers=4, heads=4, experts=8, hidden=512
 NARROW = ModelConfig(vocab=5000, dim=320, layers=6, heads=5, experts=6, hidden=700, context=384)
 WIDE = ModelConfig(vocab=8000, dim=1024, layers=4, heads=16, experts=64, hidden=256, context=512)
 
+WARM_UP_TOKENS = 256  # enough to reach every expert, so that no round waits for a page of the file
 FIXTURES = Path(__file__).parent.parent / "tests" / "fixtures"
 
 

@@ -28,7 +28,7 @@ def training(config: ModelConfig, rows: int, length: int, steps: int, device: op
     from gabctl.train.step import Trainer
 
     ops.use_device(device)
-    weights = {name: mx.array(ops.to_float32(weight)) for name, weight in random_weights(config).items()}
+    weights = {name: ops.own(ops.to_float32(weight)) for name, weight in random_weights(config).items()}
     trainer = Trainer(config, weights, load_recipe("gab1b", [f"train.precision={precision}"]))
     batches = random_ids(config, rows, length + 1)
 
@@ -71,8 +71,8 @@ def rows() -> list[Row]:
     def rate(job: str, ratio: float) -> list[Figure]:
         return [Figure(f"Train {job}", "tokens/s", ratio)]
 
-    # With bf16 instructions autocast is about twice float32's speed, and without them a fraction of it. The two rows of
-    # `mini` show both; the slow rows run PyTorch only at the better precision.
+    # With bf16 instructions autocast is about twice float32's speed, and without them a fraction of it. So PyTorch runs at
+    # the better of the two, and `mini` has a row for each.
     instruction_sets = checkup.describe_machine()["instruction_sets"]
     best = ["bf16" if {"avx512bf16", "bf16"} & set(instruction_sets) else "f32"]
     gab_1b = [*rate("Gab 1B", 2), Figure("Train Gab 1B: peak memory", "GB", limit=22)]
