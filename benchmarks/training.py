@@ -71,8 +71,8 @@ def rows() -> list[Row]:
     def rate(job: str, ratio: float) -> list[Figure]:
         return [Figure(f"Train {job}", "tokens/s", ratio)]
 
-    # With bf16 instructions autocast is about twice float32's speed, and without them a fraction of it. So PyTorch runs at
-    # the better of the two, and `mini` has a row for each.
+    # With bf16 instructions autocast is about twice float32's speed, and without them a fraction of it.
+    # So PyTorch runs at the better of the two, and `mini` has a row for each.
     instruction_sets = checkup.describe_machine()["instruction_sets"]
     best = ["bf16" if {"avx512bf16", "bf16"} & set(instruction_sets) else "f32"]
     gab_1b = [*rate("Gab 1B", 2), Figure("Train Gab 1B: peak memory", "GB", limit=22)]
