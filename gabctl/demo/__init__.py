@@ -1,1 +1,3 @@
-"""The built-in corpus that `gabctl demo` learns from."""
+"""The built-in corpus and recipes that `gabctl demo` learns from."""
+
+from gabctl.demo.folder import examples, write_inputs
