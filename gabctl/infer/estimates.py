@@ -1,0 +1,42 @@
+"""Scores with standard errors."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Estimate(NamedTuple):
+    value: float
+    standard_error: float  # NaN for fewer than two units
+
+
+@dataclass(frozen=True)
+class Ratio:
+    """A ratio of two sums over units of data, such as nats over tokens. The units count as independent samples."""
+
+    amounts: np.ndarray
+    counts: np.ndarray
+
+    @property
+    def value(self) -> float:
+        return float(self.amounts.sum() / self.counts.sum()) if self.counts.any() else math.nan
+
+    def estimate(self) -> Estimate:
+        return Estimate(self.value, self._error(self._influences(len(self.counts))))
+
+    def minus(self, other: "Ratio") -> Estimate:
+        """The difference on the same units. What makes a unit hard for both cancels, so its error is far smaller."""
+        units = max(len(self.counts), len(other.counts))
+        return Estimate(self.value - other.value, self._error(self._influences(units) - other._influences(units)))
+
+    def _influences(self, units: int) -> np.ndarray:
+        """How far each unit moves the ratio."""
+        if not math.isfinite(self.value):
+            return np.full(units, math.nan)
+        return np.pad((self.amounts - self.value * self.counts) / self.counts.sum(), (0, units - len(self.counts)))
+
+    def _error(self, influences: np.ndarray) -> float:
+        units = np.count_nonzero(self.counts)
+        return math.sqrt(np.square(influences).sum() * units / (units - 1)) if units > 1 else math.nan

@@ -1,0 +1,185 @@
+"""One continuation of a prompt, from the request to its finished text."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from gabctl import ops
+from gabctl.infer.chances import Chance
+from gabctl.infer.settings import SettingError, Settings
+from gabctl.infer.text import TextStream
+from gabctl.tokenizer import END_OF_TEXT, Vocabulary
+from gabctl.tokenizer.chat import END, END_THINK, THINK
+
+Finish = Literal["stop", "length", "cancelled"]
+
+REPETITION_WINDOW = 64  # the latest tokens, which the repetition penalty looks at
+
+
+class Piece(NamedTuple):
+    """A stretch of a reply's text, ready to show."""
+
+    text: str
+    thinking: bool
+    tokens: range  # the places in the reply of the answer's tokens that it completes
+
+
+class Reply:
+    """The engine feeds it tokens; it decides where the trace and the text end, and appends to `pieces`."""
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        prompt: Sequence[int],
+        settings: Settings,
+        *,
+        room: int | None = None,
+        chat: bool = False,
+        variant: int = 0,
+        logprobs: int | None = None,
+        score_prompt: bool = False,
+    ) -> None:
+        """Without a `room` to stay in, it goes on past the context. Each `variant` of a seed is another sample.
+
+        `logprobs` asks for every token's chance, with that many alternatives.
+        """
+        self.vocabulary, self.prompt, self.settings = vocabulary, prompt, settings
+        self.limit = settings.max_tokens if room is None else min(settings.max_tokens, room)
+        self.logprobs, self.score_prompt = logprobs, score_prompt
+        self.tokens: list[int] = []  # without the one that ends it
+        self.pieces: list[Piece] = []
+        self.offsets: dict[int, int] = {}  # by place: where in the answer a token's text starts
+        self.chances: list[Chance] = []
+        self.prompt_chances: list[Chance] = []  # from the second token on
+        self.cached = 0  # tokens of the prompt that were not computed again
+        self.finish: Finish | None = None
+        self.has_trace = False  # one that was closed
+
+        self._ends = {vocabulary.marker(END), vocabulary.marker(END_OF_TEXT)}
+        self._open, self._close = (vocabulary.marker(name) if chat else None for name in (THINK, END_THINK))
+        self.primed = prompt[-1] == self._open
+        self._trace = TextStream() if self.primed else None
+        self._answer = TextStream(settings.stop)
+        self._answer_start = self._shown = 0
+        self._budget = _trace_budget(settings.think_budget, self.limit)
+        self._random = np.random.default_rng(None if settings.seed is None else [settings.seed % 2**64, variant])
+        self._shifts = _first_shifts(settings, vocabulary.size)
+        self._top_k = min(settings.top_k or vocabulary.size, vocabulary.size)
+
+    @property
+    def text(self) -> str:
+        return "".join(piece.text for piece in self.pieces if not piece.thinking)
+
+    @property
+    def thinking(self) -> str | None:
+        return "".join(piece.text for piece in self.pieces if piece.thinking) if self.has_trace else None
+
+    @property
+    def token_ids(self) -> list[int]:
+        """The new ids, less those that hold nothing but a stop string."""
+        return self.tokens[: self._shown] if self.met_stop_string else self.tokens
+
+    @property
+    def met_stop_string(self) -> bool:
+        return self._answer.stopped
+
+    @property
+    def history_ids(self) -> list[int]:
+        """The ids as generated, for the turn in a conversation. A trace that was never closed loses its marker."""
+        if self.has_trace:
+            return [self.prompt[-1]] * self.primed + self.tokens
+        return self.tokens[self._answer_start :]
+
+    @property
+    def forced(self) -> int | None:
+        """The token that comes next whatever the model says."""
+        return self._close if self._trace is not None and len(self.tokens) >= self._budget else None
+
+    @property
+    def can_run_ahead(self) -> bool:
+        """Whether the draw after next can be made without knowing the next token."""
+        settings = self.settings
+        penalised = settings.repetition_penalty != 1 or settings.frequency_penalty or settings.presence_penalty
+        return not (self.finish or penalised or self.forced is not None) and len(self.tokens) + 1 < self.limit
+
+    def draw(self) -> ops.Draw:
+        settings, repeated = self.settings, None
+        if settings.repetition_penalty != 1:
+            recent = [*self.prompt[-REPETITION_WINDOW:], *self.tokens[-REPETITION_WINDOW:]][-REPETITION_WINDOW:]
+            repeated = np.fromiter(set(recent) - self._ends, np.int32)  # else earlier turns would discourage ending
+        return ops.Draw(
+            settings.temperature,
+            self._top_k,
+            float(settings.top_p),
+            float(settings.min_p),
+            self._random.random(),
+            repeated if repeated is not None and repeated.size else None,
+            settings.repetition_penalty,
+            self._shifts,
+        )
+
+    def accept(self, token: int) -> None:
+        if not self.limit:
+            return self.end("length")
+        if token in self._ends:
+            return self.end("stop")
+        if self._shifts is not None:
+            self._shifts[token] -= self.settings.frequency_penalty
+            if self.settings.presence_penalty and token not in self.tokens:
+                self._shifts[token] -= self.settings.presence_penalty
+        self.tokens.append(token)
+        if self._trace is None and token == self._open and len(self.tokens) == 1:
+            self._trace, self._answer_start = TextStream(), 1
+        elif self._trace is None:
+            self._add_to_answer(len(self.tokens) - 1)
+        else:
+            self._add_to_trace(self._trace, token)
+        if self._answer.stopped or len(self.tokens) >= self.limit:
+            self.end("length")
+        return None
+
+    def end(self, reason: Finish) -> None:
+        if self._trace is not None:
+            self._trace = None
+            for place in range(self._answer_start, len(self.tokens)):
+                self._add_to_answer(place)
+        self._release(self._answer.add(b"", last=True), last=True)
+        self.finish = "stop" if self._answer.stopped else reason
+
+    def _add_to_trace(self, trace: TextStream, token: int) -> None:
+        closes = token == self._close
+        if text := trace.add(b"" if closes else self.vocabulary.tokens[token], last=closes):
+            self.pieces.append(Piece(text, True, range(0)))
+        if closes:
+            self._trace, self.has_trace, self._answer_start = None, True, len(self.tokens)
+
+    def _add_to_answer(self, place: int) -> None:
+        self.offsets[place] = self._answer.length
+        self._release(self._answer.add(self.vocabulary.tokens[self.tokens[place]]))
+
+    def _release(self, text: str, *, last: bool = False) -> None:
+        first = max(self._shown, self._answer_start)
+        places = range(first, self._answer_start + len(self.offsets))
+        if self._answer.stopped or not last:
+            places = places[: bisect_left(places, self._answer.released, key=self.offsets.__getitem__)]
+        self._shown = first + len(places)
+        if text or places:
+            self.pieces.append(Piece(text, False, places))
+
+
+def _trace_budget(wanted: int | None, limit: int) -> int:
+    """The tokens that a trace may take: those asked for if an answer fits after them, or three quarters of all."""
+    return wanted if wanted is not None and wanted < limit - 1 else (limit - 1) * 3 // 4
+
+
+def _first_shifts(settings: Settings, size: int) -> np.ndarray | None:
+    if not (settings.logit_bias or settings.frequency_penalty or settings.presence_penalty):
+        return None
+    shifts = np.zeros(size, np.float32)
+    for token, bias in settings.logit_bias.items():
+        if not 0 <= token < size:
+            raise SettingError("logit_bias", f"names the id {token}, but the vocabulary ends at {size - 1}.")
+        shifts[token] = bias
+    return shifts

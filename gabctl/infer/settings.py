@@ -1,0 +1,62 @@
+"""How a reply is sampled and where it ends. `chat`, `generate` and `serve` share these."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from gabctl.errors import InputError
+
+MOST_STOPS = 64
+LONGEST_STOP = 1000
+
+RANGES = {
+    "temperature": (0, 100),
+    "top_k": (0, math.inf),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (0.01, 100),
+    "frequency_penalty": (-2, 2),
+    "presence_penalty": (-2, 2),
+    "max_tokens": (0, math.inf),
+    "think_budget": (0, math.inf),
+}
+
+
+class SettingError(InputError):
+    """A setting is out of range. Each front end spells its `name` in its own way."""
+
+    def __init__(self, name: str, problem: str) -> None:
+        super().__init__(f"{name} {problem}")
+        self.name, self.problem = name, problem
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The defaults are those of Gab's own chat program."""
+
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 50  # 0 is off
+    top_p: float = 0.9
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    max_tokens: int = 256  # a trace counts
+    think_budget: int | None = None
+    stop: tuple[str, ...] = ()
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, (least, most) in RANGES.items():
+            value = getattr(self, name)
+            if value is not None and not least <= value <= most:
+                bounds = f"at least {least}" if most == math.inf else f"between {least} and {most}"
+                raise SettingError(name, f"must be {bounds}, not {value}.")
+        if len(self.stop) > MOST_STOPS or not all(0 < len(stop) <= LONGEST_STOP for stop in self.stop):
+            raise SettingError("stop", f"takes up to {MOST_STOPS} strings of 1 to {LONGEST_STOP:,} characters each.")
+        if not all(-100 <= bias <= 100 for bias in self.logit_bias.values()):
+            raise SettingError("logit_bias", "takes values between -100 and 100.")
+
+
+DEFAULTS = Settings()
