@@ -1,0 +1,96 @@
+"""Applying a vocabulary's merges to one piece. Like `split`, this runs compiled or as it is."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gabctl.tokenizer.splitting import unsigned
+
+ID_BITS = 20
+MOST_IDS = (1 << ID_BITS) - 1  # also the id that stands for no merge
+_POSITION_BITS = 32
+
+
+class Merges(NamedTuple):
+    """The tables that `merge` reads."""
+
+    slots: Any  # a hash table with linear probing, of (left, right, merged) in one integer; -1 is empty
+    mask: int
+    byte_ids: Any
+
+
+def home(left: Any, right: Any, mask: int) -> Any:
+    return (left * 0x9E3779B97F + right * 0xC2B2AE3D27) >> 17 & mask
+
+
+def make_merges(pairs: np.ndarray, byte_ids: np.ndarray) -> Merges:
+    mask = (8 << len(pairs).bit_length()) - 1
+    left, right = pairs.T
+    homes = home(left, right, mask)
+    order = np.argsort(homes, kind="stable")
+    # Taken in order of home, an entry lands on its home or right after the entry before it.
+    places = np.maximum.accumulate(homes[order] - np.arange(len(pairs))) + np.arange(len(pairs))
+    slots = np.full(mask + len(pairs) + 2, -1, np.int64)
+    slots[places] = (left[order] << ID_BITS | right[order]) << ID_BITS | order + 256
+    return Merges(slots, mask, byte_ids)
+
+
+def merged_id(merges: Merges, left: int, right: int) -> int:
+    pair = left << ID_BITS | right
+    slot = home(left, right, merges.mask)
+    entry = merges.slots[unsigned(slot)]
+    while entry >= 0 and entry >> ID_BITS != pair:
+        slot += 1
+        entry = merges.slots[unsigned(slot)]
+    return entry & MOST_IDS
+
+
+def enter(tree: Any, size: int, at: int, merged: int) -> None:
+    """Record the merge that could happen at a position, and update the earliest one above it in the tree."""
+    node = size + at
+    best = merged << _POSITION_BITS | at
+    tree[unsigned(node)] = best
+    while node > 1:
+        best = min(best, tree[unsigned(node ^ 1)])
+        node >>= 1
+        tree[unsigned(node)] = best
+
+
+def merge(text: Any, begin: int, end: int, merges: Merges, ids: Any, spans: Any, tree: Any) -> int:
+    """Put the ids of the piece `text[begin:end]` at the start of `ids`, and return their number.
+
+    `ids` and `spans` need the piece's length, and `tree` twice that. A tournament over the positions yields the
+    earliest merge, leftmost first, so a piece of n bytes costs n log n.
+    """
+    size = end - begin
+    for at in range(size):
+        ids[at] = merges.byte_ids[text[unsigned(begin + at)]]
+        spans[at] = 1  # a token's length in bytes is kept at its first and its last byte
+    for at in range(size):
+        merged = merged_id(merges, ids[at], ids[at + 1]) if at + 1 < size else MOST_IDS
+        tree[unsigned(size + at)] = merged << _POSITION_BITS | at
+    for node in range(size - 1, 0, -1):
+        tree[unsigned(node)] = min(tree[unsigned(2 * node)], tree[unsigned(2 * node + 1)])
+    while tree[1] >> _POSITION_BITS != MOST_IDS:
+        merged = tree[1] >> _POSITION_BITS
+        at = tree[1] & (1 << _POSITION_BITS) - 1
+        right = at + spans[unsigned(at)]
+        after = right + spans[unsigned(right)]
+        ids[unsigned(at)] = merged
+        spans[unsigned(at)] = spans[unsigned(after - 1)] = after - at
+        enter(tree, size, right, MOST_IDS)
+        enter(tree, size, at, merged_id(merges, merged, ids[unsigned(after)]) if after < size else MOST_IDS)
+        if at:
+            left = at - spans[unsigned(at - 1)]
+            enter(tree, size, left, merged_id(merges, ids[unsigned(left)], merged))
+    count = at = 0
+    while at < size:
+        ids[unsigned(count)] = ids[unsigned(at)]
+        count += 1
+        at += spans[unsigned(at)]
+    return count
+
+
+def make_scratch(size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The `ids`, `spans` and `tree` of `merge`, for pieces of up to `size` bytes."""
+    return np.empty(size, np.int32), np.empty(size, np.int32), np.empty(2 * size, np.int64)
