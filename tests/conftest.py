@@ -3,6 +3,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +13,10 @@ from hypothesis import settings
 from gabctl.cli import app
 
 FIXTURES = Path(__file__).parent / "fixtures"
+
+# No test may reach the Hub, or find a model in the developer's own cache of it.
+_HUB_HOME = tempfile.TemporaryDirectory(prefix="gabctl-hub-")
+os.environ |= {"HF_HOME": _HUB_HOME.name, "HF_HUB_CACHE": _HUB_HOME.name, "HF_HUB_OFFLINE": "1"}
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")

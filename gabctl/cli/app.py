@@ -98,6 +98,8 @@ def run(arguments: list[str]) -> int:
 def main() -> None:
     # No command calls BLAS, whose idle threads would only compete with the kernels'.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # The Hub client's own warnings would ignore --quiet; a download that fails is reported like any other error.
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     status = run(sys.argv[1:])
     # After a closed pipe, Python's last flush would complain again.
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
