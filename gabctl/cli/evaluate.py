@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -17,9 +18,8 @@ from gabctl.errors import GabError, InputError
 from gabctl.infer.settings import DEFAULTS
 
 if TYPE_CHECKING:
-    from gabctl.data import Document, Reading
+    from gabctl.data import Document, Reading, Shards
     from gabctl.formats import LoadedModel
-    from gabctl.infer.answers import Question
     from gabctl.infer.estimates import Ratio
 
 EXAMPLES = {
@@ -28,6 +28,7 @@ EXAMPLES = {
     "gabctl eval --answers questions.jsonl -m runs/chat"
 }
 _MEASURES = "loss", "bits_per_byte", "exact_match"
+_READ_AHEAD_TOKENS = 1 << 24
 
 
 def evaluate(
@@ -69,9 +70,8 @@ def evaluate(
     Every score has a standard error. With several models, each one's paired difference from the first has one too.
     """
     from gabctl import ops
-    from gabctl.data import Reading, parse_roles, read_conversations
+    from gabctl.data import Reading, parse_roles
     from gabctl.formats import load_model
-    from gabctl.infer.answers import pose
 
     if min_exact_match is not None and not answers:
         raise InputError("--min-exact-match has nothing to check. Add --answers FILE.")
@@ -79,18 +79,19 @@ def evaluate(
     paths = [choose_model(name) for name in names]
     if not data and (not answers or max_loss is not None or max_bits_per_byte is not None):
         data = _data_of_run(paths[0])
-    if data and len(paths) > 1 and any(source == "-" or Path(source).is_fifo() for source in data):
+    if len(paths) > 1 and any(source == "-" or Path(source).is_fifo() for source in [*(data or ()), answers or ""]):
         raise InputError("a pipe can be read only once, and there are several models. Save the data to a file.")
-    how = {"field": field, "roles": parse_roles(roles or []), "skip_bad": skip_bad}
-    questions = pose(read_conversations([answers], Reading(chat=True, **how)), answers) if answers else None
+    reading = Reading(chat=chat, field=field, roles=parse_roles(roles), skip_bad=skip_bad)
     ops.use_device(device)
 
-    results, first, first_vocabulary = [], {}, ""
+    results: list[dict[str, Any]] = []
+    first: dict[str, Ratio] = {}
+    first_vocabulary = ""
     for name, path in zip(names, paths, strict=True):
         model = load_model(path, dtype)
-        ratios = _score_text(model, data, Reading(chat=chat, **how), stride) if data else {}
-        if questions is not None:
-            ratios["exact_match"] = _score_answers(model, questions, max_tokens, think)
+        ratios = _score_text(model, data, reading, stride) if data else {}
+        if answers:
+            ratios["exact_match"] = _score_answers(model, answers, replace(reading, chat=True), max_tokens, think)
         if results and model.vocabulary.fingerprint != first_vocabulary:
             comparable = {key: ratio for key, ratio in first.items() if key != "loss"}  # its tokens are other tokens
         else:
@@ -118,35 +119,63 @@ def _data_of_run(model: Path) -> list[str]:
     return [str(folder) for folder in folders]
 
 
-def _score_text(model: "LoadedModel", data: list[str], reading: "Reading", stride: int | None) -> dict[str, "Ratio"]:
-    from gabctl.data import is_shard_folder, open_shards, read_documents
-    from gabctl.infer.scoring import held_out, score_documents, token_sizes
+def _open_data(
+    model: "LoadedModel", data: list[str], reading: "Reading"
+) -> tuple[Iterable["Document"], list["Shards"]]:
+    """All the documents, and the shard folders that some come from."""
+    from gabctl.data import is_shard_folder, open_shards
+    from gabctl.infer.scoring import held_out
 
     folders = [open_shards(source) for source in data if is_shard_folder(source)]
-    files = [source for source in data if not is_shard_folder(source)]
     for shards in folders:
         shards.require_vocabulary(model.vocabulary, model.path)
         if reading.chat and not shards.chat:
-            raise InputError(f"{shards.path} holds plain text, which has no replies to score. Leave out --chat.")
+            raise InputError(f"{shards.path} holds plain text, which has no replies to score. Name conversations.")
     documents: Iterable[Document] = chain.from_iterable(map(held_out, folders))
-    if files:
+    if files := [source for source in data if not is_shard_folder(source)]:
+        from gabctl.data.corpus import read_documents
+
         documents = chain(documents, read_documents(files, model.vocabulary, reading))
+    return documents, folders
+
+
+def _score_text(model: "LoadedModel", data: list[str], reading: "Reading", stride: int | None) -> dict[str, "Ratio"]:
+    from gabctl.infer.scoring import score_documents, token_sizes
+
+    documents, folders = _open_data(model, data, reading)
     sizes = token_sizes(model.vocabulary, markers=not (folders or reading.chat))
-    total = None if files else sum(shards.val.scored_tokens for shards in folders)
+    if len(folders) == len(data):
+        total: int | None = sum(shards.val.scored_tokens for shards in folders)
+    else:
+        documents, total = _counted(documents)
     with output.progress("Scoring", total, "tokens") as advance:
-        score = score_documents(model.transformer, documents, sizes, stride=stride, advance=advance)
-    return score._asdict()
+        return score_documents(model.transformer, documents, sizes, stride=stride, advance=advance)._asdict()
 
 
-def _score_answers(model: "LoadedModel", questions: "list[Question]", max_tokens: int, think: bool | None) -> "Ratio":
+def _counted(documents: Iterable["Document"]) -> tuple[Iterable["Document"], int | None]:
+    """Read ahead, so that the progress bar has a total and a bad record shows before hours of scoring."""
+    rest, ahead, tokens, scored = iter(documents), [], 0, 0
+    for document in rest:
+        ahead.append(document)
+        tokens += len(document.ids)
+        scored += len(document.ids) - 1 if document.scored is None else int(document.scored.sum())
+        if tokens > _READ_AHEAD_TOKENS:
+            return chain(ahead, rest), None
+    return ahead, scored
+
+
+def _score_answers(
+    model: "LoadedModel", source: str, reading: "Reading", max_tokens: int, think: bool | None
+) -> "Ratio":
     from gabctl.infer.answers import score_answers
     from gabctl.infer.conversation import require_chat
     from gabctl.infer.engine import Engine
 
     require_chat(model.vocabulary, model.path, "Leave out --answers.")
+    conversations = list(_open_data(model, [source], reading)[0])
     engine = Engine(model.transformer, model.vocabulary, PARALLEL)
-    with output.progress("Answering", len(questions), "questions") as advance:
-        return score_answers(engine, questions, max_tokens, think=think, advance=advance)
+    with output.progress("Answering", len(conversations), "questions") as advance:
+        return score_answers(engine, conversations, max_tokens, think=think, advance=advance)
 
 
 def _figures(ratios: dict[str, "Ratio"], first: dict[str, "Ratio"]) -> dict[str, Any]:

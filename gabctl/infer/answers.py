@@ -2,72 +2,70 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
 
 import numpy as np
 
-from gabctl.errors import InputError
-from gabctl.infer.conversation import Conversation, TooLongError
+from gabctl.data import Document
+from gabctl.infer.conversation import Conversation, TooLongError, Turn
 from gabctl.infer.engine import Engine
 from gabctl.infer.estimates import Ratio
 from gabctl.infer.reply import Reply
 from gabctl.infer.settings import Settings
-from gabctl.tokenizer.chat import Message
+from gabctl.tokenizer import Vocabulary
+from gabctl.tokenizer.chat import END, END_THINK, THINK, USER, Message
 
 log = logging.getLogger(__name__)
 
 
-class Question(NamedTuple):
-    messages: list[Message]
-    answer: Message
-
-
-def pose(conversations: Iterable[list[Message]], source: object) -> list[Question]:
-    """Each conversation up to its last reply, which is the answer to expect."""
-    questions = []
-    for number, messages in enumerate(conversations, 1):
-        last = max((place for place, message in enumerate(messages) if message.role == "assistant"), default=0)
-        if not last:
-            raise InputError(f"{source}, conversation {number}: it needs a question and then the assistant's answer.")
-        questions.append(Question(messages[:last], messages[last]))
-    return questions
+def _turns(vocabulary: Vocabulary, ids: np.ndarray) -> Iterator[Turn]:
+    """The turns that the chat template made these ids from."""
+    for part in np.split(ids, np.flatnonzero(ids == vocabulary.marker(END)) + 1)[:-1]:
+        marker, *text, _ = turn = part.tolist()
+        thinking = None
+        if text[:1] == [vocabulary.marker(THINK)] and vocabulary.marker(END_THINK) in text:
+            close = text.index(vocabulary.marker(END_THINK))
+            thinking, text = vocabulary.decode(text[1:close]).decode(), text[close + 1 :]
+        role = "user" if marker == vocabulary.marker(USER) else "assistant"
+        yield Turn(Message(role, vocabulary.decode(text).decode(), thinking), turn)
 
 
 def score_answers(
     engine: Engine,
-    questions: list[Question],
+    conversations: Iterable[Document],
     max_tokens: int,
     *,
     think: bool | None = None,
     advance: Callable[[float], None] = lambda questions: None,
 ) -> Ratio:
-    """The share of greedy answers that equal the expected ones, but for white space at their ends.
+    """The share of conversations whose last reply the model gives greedily, but for white space at its ends.
 
-    Unless `think` decides for all, the model thinks where the expected answer has a trace.
+    Unless `think` decides for all, the model thinks where that reply has a trace.
     """
-    settings = Settings(temperature=0, max_tokens=max_tokens)
-    expected: dict[Reply, int] = {}
-    right = np.zeros(len(questions))
+    vocabulary, settings = engine.vocabulary, Settings(temperature=0, max_tokens=max_tokens)
+    right: list[bool] = []
+    expected: dict[Reply, tuple[int, str]] = {}
+    too_long = []
 
     def replies() -> Iterator[Reply]:
-        for place, (messages, answer) in enumerate(questions):
-            conversation = Conversation(engine.vocabulary, engine.context, messages)
+        for document in conversations:
+            conversation = Conversation(vocabulary, engine.context)
+            conversation.turns = list(_turns(vocabulary, document.ids))
+            while (answer := conversation.turns.pop().message).role != "assistant":
+                pass
+            right.append(False)
             try:
                 prompt = conversation.prompt(max_tokens, think=answer.thinking is not None if think is None else think)
             except TooLongError:
-                too_long.append(place)
+                too_long.append(len(right))
                 continue
-            reply = Reply(engine.vocabulary, prompt.ids, settings, room=prompt.room, chat=True)
-            expected[reply] = place
+            reply = Reply(vocabulary, prompt.ids, settings, room=prompt.room, chat=True)
+            expected[reply] = len(right) - 1, answer.content.strip()
             yield reply
 
-    too_long: list[int] = []
     for reply in engine.finish_all(replies()):
-        place = expected.pop(reply)
-        right[place] = reply.text.strip() == questions[place].answer.content.strip()
+        place, wanted = expected.pop(reply)
+        right[place] = reply.text.strip() == wanted
         advance(1)
     if too_long:
-        log.warning(
-            f"{len(too_long):,} questions do not fit the context and count as wrong, first number {too_long[0] + 1}."
-        )
-    return Ratio(right, np.ones(len(questions)))
+        log.warning(f"too long for the context, and counted as wrong: {len(too_long):,}, from question {too_long[0]}.")
+    return Ratio(np.array(right, float), np.ones(len(right)))

@@ -55,6 +55,7 @@ class Reply:
         self.prompt_chances: list[Chance] = []  # from the second token on
         self.cached = 0  # tokens of the prompt that were not computed again
         self.finish: Finish | None = None
+        self.end_token: int | None = None
         self.has_trace = False  # one that was closed
 
         self._ends = {vocabulary.marker(END), vocabulary.marker(END_OF_TEXT)}
@@ -124,6 +125,7 @@ class Reply:
         if not self.limit:
             return self.end("length")
         if token in self._ends:
+            self.end_token = token
             return self.end("stop")
         if self._shifts is not None:
             self._shifts[token] -= self.settings.frequency_penalty

@@ -37,7 +37,7 @@ def _choose(x: np.ndarray, draw: Draw) -> int:
 
 
 @compiled(fastmath=True)
-def _at_least(weights: np.ndarray, bits: np.ndarray, size: int, floor: np.int32) -> tuple[int, float]:
+def _at_least(weights: np.ndarray, bits: np.ndarray, size: int, floor: np.int32) -> tuple[np.int32, np.float32]:
     count, mass = np.int32(0), np.float32(0)
     for i in range(size):
         inside = bits[i] >= floor

@@ -1,0 +1,89 @@
+"""`gabctl serve`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gabctl.cli import output
+from gabctl.cli import sampling_options as sampling
+from gabctl.cli.models import open_model
+from gabctl.cli.options import DeviceOption, DtypeOption, JsonFlag, ModelOption, QuietFlag, ThreadsOption
+from gabctl.errors import InputError
+from gabctl.infer.settings import DEFAULTS
+
+EXAMPLES = {
+    "serve": "gabctl serve -m runs/chat --think\nGABCTL_API_KEY=SECRET gabctl serve -m runs/chat --host 0.0.0.0"
+}
+
+
+def serve(
+    model: ModelOption = None,
+    host: Annotated[str, typer.Option(help="The address to listen on. Beyond loopback it needs a key.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The port; 0 takes a free one.")] = 8000,
+    api_key: Annotated[
+        str | None,
+        typer.Option(metavar="KEY", envvar="GABCTL_API_KEY", help="The bearer token that clients must send."),
+    ] = None,
+    think: sampling.ThinkFlag = False,
+    think_budget: sampling.ThinkBudgetOption = None,
+    max_tokens: Annotated[
+        int | None,
+        typer.Option(min=1, help="The most tokens in a reply. Default: the context for chats, 16 for completions."),
+    ] = None,
+    temperature: sampling.TemperatureOption = DEFAULTS.temperature,
+    top_k: sampling.TopKOption = DEFAULTS.top_k,
+    top_p: sampling.TopPOption = DEFAULTS.top_p,
+    min_p: sampling.MinPOption = DEFAULTS.min_p,
+    repetition_penalty: sampling.RepetitionOption = DEFAULTS.repetition_penalty,
+    parallel: sampling.ParallelOption = sampling.PARALLEL,
+    queue: Annotated[int, typer.Option(min=0, help="Replies that may wait for a place; more get a 429.")] = 256,
+    dtype: DtypeOption = None,
+    device: DeviceOption = "auto",
+    threads: ThreadsOption = None,
+    as_json: JsonFlag = False,
+    quiet: QuietFlag = False,
+) -> None:
+    """Serve an OpenAI-compatible API under /v1, and a chat page at /.
+
+    The sampling flags set the defaults for what a request leaves out.
+    """
+    from importlib.util import find_spec
+
+    from gabctl import ops
+    from gabctl.installing import extra_command
+
+    if not (find_spec("fastapi") and find_spec("uvicorn")):
+        raise InputError(f"serve needs FastAPI and uvicorn. Install them with: {extra_command('serve')}")
+    from gabctl.serve.running import listen, serve_forever
+    from gabctl.serve.service import Service
+
+    defaults = sampling.settings_from_flags(
+        max_tokens=max_tokens or DEFAULTS.max_tokens,
+        think_budget=think_budget,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        repetition_penalty=repetition_penalty,
+    )
+    with listen(host, port, api_key) as listener:
+        ops.use_device(device)
+        loaded = open_model(model, dtype)
+        name = _name(Path(model) if model else loaded.path)
+        service = Service(loaded, name, defaults, limited=bool(max_tokens), think=think, places=parallel, queue=queue)
+
+        def announce(url: str) -> None:
+            if as_json:
+                output.print_json({"url": url, "model": service.name})
+            output.say(f"Serving {service.name}. Chat at {url}/ or point an app at {url}/v1. Ctrl-C stops.")
+
+        serve_forever(service, listener, api_key, announce)
+
+
+def _name(model: Path) -> str:
+    """What apps list the model as: its file's or its folder's name, and nothing of where that lies."""
+    path = model.absolute()
+    if not path.is_file():
+        return path.resolve().name
+    return path.parent.name if path.stem in ("model", "pytorch_model") else path.stem

@@ -1,0 +1,151 @@
+"""The routes."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from functools import partial
+from importlib.resources import files
+from typing import Any, TypeVar
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import StreamingResponse
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from gabctl.errors import InputError
+from gabctl.infer.conversation import can_chat
+from gabctl.serve.guard import Guard
+from gabctl.serve.refusals import Refusal, json_response
+from gabctl.serve.requests import (
+    ChatRequest,
+    CompletionRequest,
+    DetokenizeRequest,
+    Plan,
+    Sampled,
+    TokenizeRequest,
+    parse,
+)
+from gabctl.serve.responses import ChatCompletion, Completion, TextCompletion
+from gabctl.serve.service import Service
+from gabctl.tokenizer import END_OF_TEXT
+from gabctl.tokenizer.chat import THINK
+
+BODY_BYTES = 1 << 20
+BODY_SECONDS = 30
+
+_PAGE = {
+    "/": ("index.html", "text/html"),
+    "/page.css": ("page.css", "text/css"),
+    "/page.js": ("page.js", "text/javascript"),
+}
+_PAGE_HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
+    "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+}
+_Body = TypeVar("_Body")
+
+
+async def _read(request: Request, kind: type[_Body]) -> _Body:
+    data = bytearray()
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            async for chunk in request.stream():
+                data += chunk
+                if len(data) > BODY_BYTES:
+                    raise Refusal(f"the body is larger than the limit of {BODY_BYTES:,} bytes. Send less.", 413)
+    except (TimeoutError, ClientDisconnect):
+        raise Refusal(f"the body did not arrive within {BODY_SECONDS} seconds.", 408) from None
+    return parse(bytes(data), kind)
+
+
+async def _until_closed(request: Request) -> None:
+    """The server says `disconnect` both when the client has left and when the response is complete."""
+    while (await request.receive())["type"] != "http.disconnect":
+        pass
+
+
+def _refuse(request: Request, error: Exception) -> Response:
+    if isinstance(error, InputError):
+        return Refusal.of(error).response()
+    if isinstance(error, HTTPException):
+        return Refusal(f"{error.detail}: {request.method} {request.url.path}", error.status_code).response()
+    return Refusal("the server failed; its log has the cause.", 500).response()
+
+
+def _page_file(name: str, media_type: str) -> Callable[[], Awaitable[Response]]:
+    content = files(__package__).joinpath("page", name).read_bytes()
+
+    async def respond() -> Response:
+        return Response(content, headers=_PAGE_HEADERS, media_type=media_type)
+
+    return respond
+
+
+def build_app(service: Service, api_key: str | None) -> FastAPI:
+    handlers: dict[Any, Any] = dict.fromkeys((InputError, HTTPException, Exception), _refuse)
+    app = FastAPI(openapi_url=None, exception_handlers=handlers)
+    app.add_middleware(Guard, api_key=api_key, public={*_PAGE, "/health"})
+    for path, file in _PAGE.items():
+        app.get(path)(_page_file(*file))
+    vocabulary = service.vocabulary
+    model = {
+        "id": service.name,
+        "object": "model",
+        "created": service.created,
+        "owned_by": "gabctl",
+        "max_model_len": service.context,
+        "chat": can_chat(vocabulary),
+        "think": service.think if vocabulary.marker(THINK) is not None else None,
+    }
+
+    async def respond(request: Request, body: Sampled, plan: Plan, completion: Completion) -> Response:
+        job = service.submit(plan.replies, partial(_until_closed, request), streams=bool(body.stream))
+        if not body.stream:
+            return json_response(await completion.whole(job))
+        events = completion.events(job, bool(body.stream_options and body.stream_options.include_usage))
+        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        return StreamingResponse(events, headers=headers, media_type="text/event-stream")
+
+    @app.post("/v1/chat/completions")
+    async def chat(request: Request) -> Response:
+        body = await _read(request, ChatRequest)
+        plan = await service.call(partial(body.plan, service))
+        return await respond(request, body, plan, ChatCompletion(plan, service.name, body.n or 1))
+
+    @app.post("/v1/completions")
+    async def complete(request: Request) -> Response:
+        body = await _read(request, CompletionRequest)
+        plan = await service.call(partial(body.plan, service))
+        return await respond(request, body, plan, TextCompletion(plan, service.name, body.n or 1, bool(body.echo)))
+
+    @app.get("/v1/models")
+    async def list_models() -> Response:
+        return json_response({"object": "list", "data": [model]})
+
+    @app.get("/v1/models/{name:path}")
+    async def show_model(name: str) -> Response:
+        if name != service.name:
+            raise Refusal(f"the only model here is {service.name}.", 404, param="model", code="model_not_found")
+        return json_response(model)
+
+    @app.get("/health")
+    async def health() -> Response:
+        return json_response({"status": "ok", "replies": service.outstanding})
+
+    # These three are vLLM's, through which lm-evaluation-harness finds a server's tokenizer.
+    @app.get("/tokenizer_info")
+    async def tokenizer_info() -> Response:
+        return json_response({"eos_token": "\n" if vocabulary.marker(END_OF_TEXT) is None else END_OF_TEXT})
+
+    @app.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        body = await _read(request, TokenizeRequest)
+        return json_response({"tokens": (await service.call(partial(vocabulary.encode, body.prompt))).tolist()})
+
+    @app.post("/detokenize")
+    async def detokenize(request: Request) -> Response:
+        body = await _read(request, DetokenizeRequest)
+        return json_response({"prompt": vocabulary.decode(body.tokens).decode(errors="replace")})
+
+    return app

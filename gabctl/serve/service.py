@@ -1,0 +1,138 @@
+"""The engine's own thread, and how requests reach it from the HTTP thread.
+
+Everything that touches the model or the tokenizer runs in `Service.work`. The HTTP thread only reads replies, whose
+lists never do anything but grow.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+from functools import partial
+from queue import SimpleQueue
+from typing import TypeVar
+
+from gabctl.formats import LoadedModel
+from gabctl.infer.engine import Engine
+from gabctl.infer.reply import Reply
+from gabctl.infer.settings import Settings
+from gabctl.serve.refusals import Refusal
+from gabctl.tokenizer.chat import open_reply
+
+# Waking the HTTP thread and the client takes a core from the model, so tokens leave in bursts that no reader notices.
+FRAME_SECONDS = 0.04
+
+_Result = TypeVar("_Result")
+
+
+@dataclass(eq=False)
+class Job:
+    """One request's replies. `news` is set when they have ended and, for a stream, when they have grown."""
+
+    replies: list[Reply]
+    streams: bool
+    loop: asyncio.AbstractEventLoop
+    news: asyncio.Event = field(default_factory=asyncio.Event)
+    announced: int = 0  # pieces
+
+    @property
+    def done(self) -> bool:
+        return all(reply.finish for reply in self.replies)
+
+
+class Service:
+    def __init__(
+        self, model: LoadedModel, name: str, settings: Settings, *, limited: bool, think: bool, places: int, queue: int
+    ) -> None:
+        """`limited` says whether the settings' `max_tokens` was chosen, and so replaces each endpoint's own default."""
+        if think:
+            open_reply(model.vocabulary, think=True)  # refuses a vocabulary without <think>
+        self.name, self.vocabulary, self.context, self.think = name, model.vocabulary, model.config.context, think
+        self.created = int(model.path.stat().st_mtime)
+        self.capacity = places + queue
+        self.outstanding = 0  # replies of open requests; only the HTTP thread counts them
+        self._settings, self._limited = settings, limited
+        self._engine = Engine(model.transformer, model.vocabulary, places)
+        self._inbox: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        self._jobs: list[Job] = []
+        self._watchers: set[asyncio.Future[None]] = set()
+        self._engine.warm_up()
+
+    def defaults(self, max_tokens: int) -> Settings:
+        return self._settings if self._limited else replace(self._settings, max_tokens=max_tokens)
+
+    async def call(self, function: Callable[[], _Result]) -> _Result:
+        """Run a function on the engine's thread, between two steps."""
+        future: Future[_Result] = Future()
+
+        def run() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(function())
+                except Exception as error:
+                    future.set_exception(error)
+
+        self._inbox.put(run)
+        return await asyncio.wrap_future(future)
+
+    def submit(self, replies: list[Reply], until: Callable[[], Coroutine[None, None, None]], *, streams: bool) -> Job:
+        """Start replies. They keep their places until they end, or `until` does because the client has gone."""
+        if len(replies) > self.capacity:
+            raise Refusal(f"this server takes {self.capacity} completions at once at most. Ask for fewer.", param="n")
+        if self.outstanding + len(replies) > self.capacity:
+            raise Refusal("the server's queue is full. Try again shortly.", 429, code="rate_limit_exceeded")
+        job = Job(replies, streams, asyncio.get_running_loop())
+        self.outstanding += len(replies)
+        self._inbox.put(partial(self._start, job))
+
+        def close(watcher: asyncio.Future[None]) -> None:
+            self._watchers.remove(watcher)
+            self.outstanding -= len(replies)
+            self._inbox.put(partial(self._cancel, job))
+
+        watcher = asyncio.create_task(until())
+        self._watchers.add(watcher)
+        watcher.add_done_callback(close)
+        return job
+
+    def work(self) -> None:
+        """Run the engine for ever, on the thread that loaded the model."""
+        framed = 0.0
+        while True:
+            if not self._engine.busy:
+                self._inbox.get()()
+            for _ in range(self._inbox.qsize()):
+                self._inbox.get()()
+            if self._engine.busy:
+                self._engine.step()
+            if due := (now := time.monotonic()) - framed >= FRAME_SECONDS:
+                framed = now
+            self._announce(due)
+
+    def _start(self, job: Job) -> None:
+        self._jobs.append(job)
+        for reply in job.replies:
+            self._engine.start(reply)
+
+    def _cancel(self, job: Job) -> None:
+        for reply in job.replies:
+            self._engine.cancel(reply)
+
+    def _announce(self, due: bool) -> None:
+        woken = [job for job in self._jobs if job.done]
+        for job in woken:
+            self._jobs.remove(job)
+        for job in self._jobs:
+            if job.streams and (due or not job.announced):
+                pieces = sum(len(reply.pieces) for reply in job.replies)
+                if pieces > job.announced:
+                    job.announced = pieces
+                    woken.append(job)
+        if woken:
+            woken[0].loop.call_soon_threadsafe(_wake, woken)
+
+
+def _wake(jobs: list[Job]) -> None:
+    for job in jobs:
+        job.news.set()
