@@ -7,7 +7,7 @@ from functools import partial
 import mlx.core as mx
 
 from benchmarks import peers
-from benchmarks.harness import Contender, Figure, Measure, Row, peak_bytes, seconds
+from benchmarks.harness import CACHE, Contender, Figure, Measure, Row, peak_bytes, seconds
 from benchmarks.models import MINI, NARROW, WIDE, random_ids, random_weights
 from gabctl import checkup, ops
 from gabctl.model import GAB_1B, GAB_100M, WIKIGPT_25M, Batch, ModelConfig
@@ -19,6 +19,7 @@ _AVX2 = {
     "ATEN_CPU_CAPABILITY": "avx2",
     "ONEDNN_MAX_CPU_ISA": "AVX2",
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "TORCHINDUCTOR_CACHE_DIR": str(CACHE / "inductor-avx2"),  # its entries do not record their vector width
 }
 
 

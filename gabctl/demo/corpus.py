@@ -2,18 +2,19 @@
 
 A hash holds back a tenth of all stories and of all pairs of numbers. No training text draws on them, in any wording.
 """
+# ruff: noqa: SIM905 - word lists read best as text
 
 import zlib
 from collections.abc import Iterator
 from random import Random
 from typing import NamedTuple
 
-NAMES = ["Mia", "Tom", "Ava", "Ben", "Zoe", "Sam", "Lily", "Max", "Nora", "Leo", "Ruby", "Jack", "Emma", "Omar", "Ivy", "Hugo"]
-PLACES = ["park", "beach", "forest", "market", "river", "garden", "library", "farm", "castle", "lake", "school", "harbour"]
-COLOURS = ["red", "blue", "green", "yellow", "pink", "purple", "white", "black"]
-THINGS = ["kite", "ball", "hat", "key", "boat", "drum", "book", "cup", "ring", "lamp", "bell", "box"]
-ANIMALS = ["cat", "dog", "fox", "frog", "duck", "goat", "horse", "rabbit", "turtle", "bear"]
-COUNTED = ["apples", "shells", "coins", "stamps", "marbles", "stickers"]
+NAMES = "Mia Tom Ava Ben Zoe Sam Lily Max Nora Leo Ruby Jack Emma Omar Ivy Hugo".split()
+PLACES = "park beach forest market river garden library farm castle lake school harbour".split()
+COLOURS = "red blue green yellow pink purple white black".split()
+THINGS = "kite ball hat key boat drum book cup ring lamp bell box".split()
+ANIMALS = "cat dog fox frog duck goat horse rabbit turtle bear".split()
+COUNTED = "apples shells coins stamps marbles stickers".split()
 OPENINGS = "One day", "One morning", "On Sunday", "After lunch", "Last week"
 
 _SKILLS = "Tell me a short story and ask about it, or give me two numbers below 100 to add."
@@ -27,7 +28,10 @@ _SMALL_TALK = {
     ("Bye!", "Bye", "bye", "Goodbye!"): "Goodbye!",
 }
 _OTHER_OPENINGS = "What is the", "Who was", "Why do", "How do I", "Tell me about", "Write a", "Can you", "Where is"
-_OTHER_WORDS = ["capital", "of", "France", "meaning", "life", "weather", "today", "poem", "about", "spring", "sky", "quantum", "physics", "cook", "rice", "president", "moon", "python", "code", "joke", "history", "Rome", "music", "planet", "largest", "ocean", "explain", "gravity", "your", "favourite", "film", "translate", "this"]
+_OTHER_WORDS = (
+    "capital of France meaning life weather today poem about spring sky quantum physics cook rice president moon "
+    "python code joke history Rome music planet largest ocean explain gravity your favourite film translate this"
+).split()
 _SUM_WORDINGS = "What is {} + {}?", "What is {} plus {}?", "what is {} + {}", "Add {} and {}.", "{} + {}", "{}+{}"
 
 
