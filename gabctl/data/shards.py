@@ -52,6 +52,14 @@ class Manifest(_Header):
     train: list[ShardFile]
     val: list[ShardFile]
 
+    def counts(self) -> dict[str, int]:
+        """`documents`, `tokens` and `scored_tokens` cover both splits."""
+        train, val = (sum(file.tokens for file in files) for files in (self.train, self.val))
+        counts = {"documents": self.documents, "tokens": train + val, "train_tokens": train, "val_tokens": val}
+        if self.chat:
+            counts["scored_tokens"] = sum(file.scored_tokens for file in self.train + self.val)
+        return counts | {"skipped": self.skipped}
+
 
 class Document(NamedTuple):
     """A document's or a conversation's ids. `scored` marks those that count in the loss; None means all."""

@@ -67,6 +67,16 @@ def render(messages: Iterable[Message]) -> bytes:
     return b"".join(parts)
 
 
+def parse_rendered(rendered: bytes) -> list[Message]:
+    """The inverse of `render`."""
+    turns = []
+    for turn in rendered.split(STAND_INS[END])[:-1]:
+        trace, _, content = turn[1:].rpartition(STAND_INS[END_THINK])
+        role = "user" if turn.startswith(STAND_INS[USER]) else "assistant"
+        turns.append(Message(role, content.decode(), trace[1:].decode() if trace else None))
+    return turns
+
+
 def require_markers(vocabulary: Vocabulary, rendered: bytes) -> None:
     """Refuse rendered text that uses a marker which the vocabulary lacks."""
     for name, stand_in in STAND_INS.items():

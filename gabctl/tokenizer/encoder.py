@@ -6,13 +6,11 @@ from typing import Any
 import numpy as np
 
 from gabctl.errors import InputError
-from gabctl.tokenizer.kernels import inlined, kernel, load, low_bytes, mix, store
-from gabctl.tokenizer.merging import Merges, make_scratch, merge
+from gabctl.tokenizer.kernels import PIECES_AT_ONCE, inlined, kernel, load, low_bytes, mix, store
+from gabctl.tokenizer.merging import LONGEST_PIECE, Merges, make_scratch, merge
 from gabctl.tokenizer.rows import CLOSES, MARKED, Rows
 from gabctl.tokenizer.splitting import Rules, split, unsigned
 
-LONGEST_PIECE = 24 << 20  # merging takes 24 bytes of memory for each of a piece's
-_PIECES_AT_ONCE = 1024
 # A cache entry is some words of text and as many words of ids. The last byte of each half is its length.
 # Most pieces fit the narrow entries, two to a cache line; long words and most Cyrillic ones need the wide.
 _NARROW_WORDS, _NARROW_ENTRIES = 2, 1 << 19
@@ -129,7 +127,7 @@ class Encoder(threading.local):
         out = np.empty((rows.lengths.sum() + len(rows)) * width + 8 * _WIDE_WORDS, np.uint8)
         offsets = np.zeros(len(rows) + 1, np.int64)
         given = rows.array, (rows.begins, rows.ends, rows.flags), *self._tables, -1 if separator is None else separator
-        bounds = np.empty(_PIECES_AT_ONCE, np.int64)
+        bounds = np.empty(PIECES_AT_ONCE, np.int64)
         room = 1 << 16
         while needed := _encode(*given, self._caches, make_scratch(room), bounds, out, width, offsets):
             if needed > LONGEST_PIECE:

@@ -9,11 +9,12 @@ from numba.extending import intrinsic, overload, register_jitable
 
 from gabctl.jit import compiled
 from gabctl.tokenizer.merging import enter, home, merge, merged_id
-from gabctl.tokenizer.splitting import kind_at, marker_length, split, unsigned
+from gabctl.tokenizer.splitting import Rules, kind_at, marker_length, split, unsigned
 
 # These loops allocate nothing. Counting references to their arrays would cost more than the rest of their work.
 _OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy"}
 _WORD = ir.IntType(64)
+PIECES_AT_ONCE = 1024  # their text and bounds stay in the first-level cache between splitting and use
 
 
 def kernel(function: Callable[..., Any]) -> Any:
@@ -30,6 +31,11 @@ for _function in (kind_at, home, merged_id, enter):
     inlined(_function)
 for _function in (marker_length, split, merge):
     register_jitable(**_OPTIONS)(_function)
+
+
+@kernel
+def compiled_split(text: Any, begin: int, end: int, rules: Rules, marked: bool, bounds: Any) -> int:
+    return split(text, begin, end, rules, marked, bounds)
 
 
 @overload(unsigned, jit_options={"forceinline": True})

@@ -8,6 +8,7 @@ from gabctl.tokenizer.splitting import unsigned
 
 ID_BITS = 20
 MOST_IDS = (1 << ID_BITS) - 1  # also the id that stands for no merge
+LONGEST_PIECE = 24 << 20  # merging takes 24 bytes of memory for each of a piece's
 _POSITION_BITS = 32
 
 

@@ -61,6 +61,12 @@ class Vocabulary(ABC):
             raise InputError(f"the id {wrong} is not in this vocabulary, whose ids are 0 to {self.size - 1}.")
         return b"".join(map(self.tokens.__getitem__, listed))
 
+    def pieces(self, text: bytes, *, plain: bool = False) -> list[bytes]:
+        """The pieces that a short text splits into."""
+        bounds = [0] * (len(text) + 2)
+        count = split(text, 0, len(text), Rules(*_as_views(self.rules)), not plain, bounds)
+        return [text[begin:end] for begin, end in pairwise(bounds[: count + 1])]
+
     def marker(self, name: str) -> int | None:
         """The id of a reserved token such as `<|end|>`, if this vocabulary has it."""
         return None
@@ -114,12 +120,6 @@ class BytePairs(Vocabulary):
         for left, right in self.pairs:
             tokens.append(tokens[left] + tokens[right])
         return tokens
-
-    def pieces(self, text: bytes, *, plain: bool = False) -> list[bytes]:
-        """The pieces that a short text splits into."""
-        bounds = [0] * (len(text) + 2)
-        count = split(text, 0, len(text), Rules(*_as_views(self.rules)), not plain, bounds)
-        return [text[begin:end] for begin, end in pairwise(bounds[: count + 1])]
 
     def _encode_piece(self, piece: bytes) -> list[int]:
         ids, spans, tree = _as_views(make_scratch(len(piece)))

@@ -1,0 +1,32 @@
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gabctl.cli import output
+from gabctl.cli.corpus_options import VocabularyOption, open_input
+from gabctl.cli.options import JsonFlag, QuietFlag
+
+EXAMPLES = {"decode": "gabctl encode notes.txt -v vocab.json | gabctl decode -v vocab.json"}
+
+
+def decode(
+    vocab: VocabularyOption,
+    file: Annotated[
+        Path | None, typer.Argument(metavar="[FILE]", help="Ids as encode prints them. Default: stdin.")
+    ] = None,
+    as_json: JsonFlag = False,
+    quiet: QuietFlag = False,
+) -> None:
+    """Turn ids back into text, byte for byte."""
+    from gabctl.formats import find_vocabulary
+    from gabctl.tokenizer.streams import decode_stream
+
+    vocabulary = find_vocabulary(vocab, output.progress)
+    with open_input(file) as (stream, name):
+        chunks = decode_stream(vocabulary, stream, name)
+        if as_json:
+            output.print_json({"text": b"".join(chunks).decode(errors="replace")})
+        else:
+            sys.stdout.buffer.writelines(chunks)

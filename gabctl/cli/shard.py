@@ -1,0 +1,55 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gabctl.cli import output
+from gabctl.cli.corpus_options import FieldOption, InputsArgument, RoleOption, SkipBadFlag, VocabularyOption
+from gabctl.cli.options import ForceFlag, JsonFlag, QuietFlag, ThreadsOption
+from gabctl.errors import InputError
+
+EXAMPLES = {
+    "shard": "gabctl shard corpus/ -v vocab.json -o data/pretrain\n"
+    "gabctl shard chats.jsonl --chat -v vocab.json -o data/chat"
+}
+
+_VAL_FRACTION = 0.01
+
+
+def shard(
+    inputs: InputsArgument,
+    vocab: VocabularyOption,
+    out: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The shard folder to write.")],
+    chat: Annotated[bool, typer.Option("--chat", help="Read conversations, and score only the replies.")] = False,
+    val_fraction: Annotated[
+        float | None, typer.Option(metavar="F", help=f"The share to hold out; 0 for none. Default: {_VAL_FRACTION}.")
+    ] = None,
+    val: Annotated[
+        list[str] | None, typer.Option(metavar="INPUT", help="Hold this out, in place of a share. May be repeated.")
+    ] = None,
+    field: FieldOption = None,
+    role: RoleOption = None,
+    skip_bad: SkipBadFlag = False,
+    force: ForceFlag = False,
+    as_json: JsonFlag = False,
+    threads: ThreadsOption = None,
+    quiet: QuietFlag = False,
+) -> None:
+    """Tokenize a corpus into Arrow shards, with a held-out split. Run it again to resume."""
+    from gabctl.data import Reading, parse_roles
+    from gabctl.data.corpus import stored_bytes
+    from gabctl.data.sharding import Job, write_shards
+    from gabctl.data.sources import find_sources
+    from gabctl.formats import find_vocabulary
+
+    if val and val_fraction is not None:
+        raise InputError("--val and --val-fraction both choose the held-out split. Give one of them.")
+    fraction = _VAL_FRACTION if val_fraction is None else val_fraction
+    if not 0 <= fraction < 1:
+        raise InputError(f"--val-fraction is {fraction:g}, but must be at least 0 and below 1. For 5%, give 0.05.")
+    reading = Reading(chat, field, parse_roles(role), skip_bad)
+    vocabulary = find_vocabulary(vocab, output.progress)
+    job = Job(find_sources(inputs), vocabulary, reading, 0 if val else fraction, find_sources(val or ()))
+    with output.progress("Sharding", stored_bytes(job.sources), "B") as advance:
+        manifest = write_shards(job, out, force=force, advance=advance)
+    output.show({"output": str(out), **manifest.counts()}, as_json)

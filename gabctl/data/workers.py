@@ -1,0 +1,40 @@
+"""Running the stages of a corpus's processing on a pool of threads, in order and in bounded memory."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+from gabctl import threads
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+# One thread reads the files, and cannot feed more than these. Each also has 32 MB of caches.
+_MOST_THREADS = 8
+_MOST_BYTES_AHEAD = 20 << 20
+
+
+class Workers(ThreadPoolExecutor):
+    def __init__(self) -> None:
+        self._count = min(threads.count(), _MOST_THREADS)
+        super().__init__(self._count)
+
+    def in_order(
+        self, work: Callable[[Item], Result], items: Iterable[Item], size: Callable[[Item], int]
+    ) -> Iterator[Result]:
+        """Like `map`, but only a few items ahead of its reader, and with nothing beside a huge item."""
+        running: deque[tuple[Future[Result], int]] = deque()
+        try:
+            for item in items:
+                weight = size(item)
+                while running and (
+                    len(running) > 2 * self._count or weight + sum(held for _, held in running) > _MOST_BYTES_AHEAD
+                ):
+                    yield running.popleft()[0].result()
+                running.append((self.submit(work, item), weight))
+            while running:
+                yield running.popleft()[0].result()
+        finally:
+            for future, _ in running:
+                future.cancel()
