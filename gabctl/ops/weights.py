@@ -62,15 +62,13 @@ def shape_of(weight: Weight) -> tuple[int, ...]:
     return (len(weight), *weight[0].shape) if isinstance(weight, tuple) else tuple(weight.shape)
 
 
-def dtype_of(weight: Weight) -> str:
+def dtype_of(weight: Stored) -> str:
     """`f32`, `f16`, `bf16`, `q8` or `q4`."""
-    if isinstance(weight, Adapted):
-        return dtype_of(weight.base)
     if isinstance(weight, tuple):
         return dtype_of(weight[0])
     if isinstance(weight, Quantized):
         return f"q{weight.bits}"
-    return "f32" if weight.itemsize == 4 else "f16" if str(weight.dtype).split(".")[-1] == "float16" else "bf16"
+    return "f32" if weight.itemsize == 4 else "bf16" if weight.dtype == BF16 else "f16"
 
 
 def view(array: mx.array) -> np.ndarray:

@@ -26,6 +26,7 @@ def _quantize(
     each: int, bits: int, refits: int,
 ) -> None:  # fmt: skip
     groups, top, levels = (columns + GROUP - 1) // GROUP, 2**bits - 1, pointer(scratch, np.float32)
+    rounded = pointer(levels + GROUP, scales)
     for row in range(part * each, min((part + 1) * each, rows)):
         for group in range(groups):
             x, end, index = values + (row * columns + group * GROUP), columns - group * GROUP, row * groups + group
@@ -36,14 +37,14 @@ def _quantize(
             scale = (lane_max(high) - bias) / np.float32(top)
             for refit in range(refits + 1):
                 # Codes are chosen against the scale and bias as they are stored.
-                store(max(scale, np.float32(1e-30)), scales, index, index + 1)
-                store(bias, biases, index, index + 1)
-                inverse = 1 / lane_sum(load(scales, index, index + 1))
-                bias = lane_sum(load(biases, index, index + 1))
+                store(max(scale, np.float32(1e-30)), rounded, 0)
+                store(bias, rounded, LANES)
+                scales[index], biases[index] = rounded[0], rounded[LANES]
+                inverse, start = 1 / load(rounded, 0), load(rounded, LANES)
                 sum_q = sum_qq = sum_x = sum_qx = splat(0)
                 for i in range(0, GROUP, LANES):
                     value = load(x, i, end)
-                    q = nearest(minimum(maximum((value - bias) * inverse, 0), top))
+                    q = nearest(minimum(maximum((value - start) * inverse, 0), top))
                     store(q, levels, i)
                     sum_q, sum_qq, sum_x, sum_qx = sum_q + q, sum_qq + q * q, sum_x + value, sum_qx + q * value
                 if refit == refits:

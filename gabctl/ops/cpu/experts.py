@@ -8,7 +8,7 @@ from gabctl.ops.arguments import FeedForwardWeights
 from gabctl.ops.cpu.autodiff import training
 from gabctl.ops.cpu.buffers import empty_like, stride
 from gabctl.ops.cpu.launch import Kernel, hold, pieces, rows_per_part
-from gabctl.ops.cpu.matrix import Trained, values_of
+from gabctl.ops.cpu.matrix import Trained, as_vector
 from gabctl.ops.cpu.primitives import F32, I64, Bytes, Floats, address, pointer
 from gabctl.ops.cpu.processor import LANES
 from gabctl.ops.cpu.projection import Projection
@@ -73,7 +73,7 @@ class Hidden:
         hold(self.slopes)
         _activate(
             pieces(len(x), self.each),
-            *(up, gate, stride(up), values_of(self.bias), offsets, len(offsets) - 1),
+            *(up, gate, stride(up), as_vector(self.bias), offsets, len(offsets) - 1),
             *(self.values, up_slope, gate_slope, stride(self.values), up.shape[1], self.each),
         )
 

@@ -8,17 +8,16 @@ import numpy as np
 from gabctl.ops.casting import to_float32
 from gabctl.ops.cpu.autodiff import attach, fresh, memory
 from gabctl.ops.cpu.launch import program
-from gabctl.ops.cpu.matrix import Trained, as_matrix
+from gabctl.ops.cpu.matrix import Matrix, Trained, as_matrix
 from gabctl.ops.cpu.products import add_outer, multiply, one_group
 from gabctl.ops.cpu.projection import Projection, operand, operand_type
 from gabctl.ops.cpu.rows import add_rows, gather
 from gabctl.ops.weights import Precision, Stored, Weight, shape_of
 
 
-def place(weight: Stored) -> Weight:
-    # Matrices stay where they are. Gains and biases are small, and the kernels want them as plain float32.
+def place(weight: Stored) -> np.ndarray | Matrix:
     part = weight[0] if isinstance(weight, tuple) else weight
-    return np.ascontiguousarray(to_float32(weight)) if len(part.shape) == 1 else weight
+    return to_float32(weight) if len(part.shape) == 1 else as_matrix(weight)
 
 
 def embed(table: Weight, ids: mx.array) -> mx.array:

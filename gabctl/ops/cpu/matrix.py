@@ -1,16 +1,17 @@
 """Matrices as the kernels read them: in place, in whichever layout and precision they are stored."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 from llvmlite import ir
 
+from gabctl.ops.casting import to_float32
 from gabctl.ops.cpu.primitives import FLOATS, INT16, INT32, INT64, INTS, VECTOR, Code, primitive
-from gabctl.ops.cpu.processor import AVX512, LANES
+from gabctl.ops.cpu.processor import AVX512, HAS_VBMI, LANES
 from gabctl.ops.cpu.vector import BFLOAT, HALVES, widen
-from gabctl.ops.weights import GROUP, Quantized, dtype_of, view
+from gabctl.ops.weights import GROUP, Quantized, dtype_of, shape_of, view
 
 BITS = {"f32": 32, "bf16": 16, "f16": 16, "q8": 8, "q4": 4}
 
@@ -40,11 +41,15 @@ class Matrix:
     owner: Any
 
     @property
+    def shape(self) -> tuple[int, ...]:
+        return shape_of(self.owner)
+
+    @property
     def T(self) -> "Matrix":
-        return replace(self, rows=self.columns, columns=self.rows, flipped=not self.flipped)
+        return Matrix(self.table, self.kind, self.columns, self.rows, self.stride, not self.flipped, self.owner)
 
 
-def values_of(weight: Any) -> Any:
+def _stored(weight: Any) -> Any:
     """The stored form of a weight, which may also be in training or in MLX."""
     if isinstance(weight, Trained):
         return weight.values
@@ -53,22 +58,47 @@ def values_of(weight: Any) -> Any:
     return np.ascontiguousarray(view(weight))
 
 
+def as_vector(weight: Any) -> np.ndarray | None:
+    """A gain, a bias or a stack of biases, which the kernels want as plain float32."""
+    if weight is None:
+        return None
+    return np.ascontiguousarray(to_float32(weight.owner if isinstance(weight, Matrix) else _stored(weight)))
+
+
 def as_matrix(weight: Any) -> Matrix:
-    stored = values_of(weight)
+    if isinstance(weight, Matrix):
+        return weight
+    stored = _stored(weight)
     parts = stored if isinstance(stored, tuple) else (stored,)
-    arrays = [(p.codes, p.scales, p.biases) if isinstance(p, Quantized) else (p, p, p) for p in parts]
+    arrays = [(p.codes, p.scales, p.biases) if isinstance(p, Quantized) else (p,) for p in parts]
     first = arrays[0][0]
     flipped = first.strides[-1] != first.itemsize
     if flipped and first.strides[-2] != first.itemsize:
         raise ValueError("a stored matrix must be row-major or the transpose of that")
-    table = np.array([[array.ctypes.data for array in part] for part in arrays], np.int64)
+    table = np.zeros((len(first) if first.ndim == 3 else len(parts), 3), np.int64)
+    table[:, : len(arrays[0])] = [[array.ctypes.data for array in part] for part in arrays]
     if first.ndim == 3:
-        table = table + np.arange(len(first))[:, None] * [array.strides[0] for array in arrays[0]]
+        table[:, : len(arrays[0])] += np.outer(range(len(first)), [array.strides[0] for array in arrays[0]])
     rows, columns = parts[0].shape[-2:]
     return Matrix(table, dtype_of(stored), rows, columns, first.strides[-1 if flipped else -2], flipped, stored)
 
 
-def _read(code: Code, kind: str, source: Any, row: Any, column: Any, end: Any) -> Any:
+def _spread_nibbles(code: Code, place: Any) -> Any:
+    """LANES 4-bit codes, each in the lowest bits of its lane, under whatever follows it."""
+    if HAS_VBMI:
+        octets = ir.VectorType(ir.IntType(8), 4 * LANES)
+        sources = code.bitcast(code.splat(code.get(place, INT64), LANES // 2), octets)
+        shifts = octets([byte // 4 * 4 for byte in range(4 * LANES)])
+        return code.bitcast(code.llvm("llvm.x86.avx512.pmultishift.qb.512", octets, shifts, sources), INTS)
+    if AVX512:
+        pair = code.get(place, ir.VectorType(INT32, 2))
+        words = code.pick(pair, pair, [lane // 8 for lane in range(LANES)])
+    else:
+        words = code.splat(code.zext(code.get(place, ir.IntType(4 * LANES)), INT32))
+    return code.lshr(words, INTS([4 * (lane % 8) for lane in range(LANES)]))
+
+
+def emit_read(code: Code, kind: str, source: Any, row: Any, column: Any, end: Any) -> Any:
     values, scales, biases, stride = (code.extract_value(source, field) for field in range(4))
     start = code.mul(row, stride)
 
@@ -90,13 +120,11 @@ def _read(code: Code, kind: str, source: Any, row: Any, column: Any, end: Any) -
 
     bits = BITS[kind]
     group = code.add(code.lshr(start, INT64((GROUP * bits // 8).bit_length() - 1)), code.udiv(column, INT64(GROUP)))
-    scale, bias = (
-        code.bitcast(
-            code.shl(code.splat(code.zext(code.get(place(side, code.mul(group, INT64(2))), INT16), INT32)), INTS(16)),
-            FLOATS,
-        )
-        for side in (scales, biases)
+    # Filling both halves of every lane lets the load do the broadcast.
+    doubled = (
+        code.splat(code.get(place(side, code.mul(group, INT64(2))), INT16), 2 * LANES) for side in (scales, biases)
     )
+    scale, bias = (code.bitcast(code.shl(code.bitcast(halves, INTS), INTS(16)), FLOATS) for halves in doubled)
 
     def restored(codes: Any) -> Any:
         return code.fadd(code.fmul(code.sitofp(codes, FLOATS), scale, flags=("contract",)), bias, flags=("contract",))
@@ -107,12 +135,7 @@ def _read(code: Code, kind: str, source: Any, row: Any, column: Any, end: Any) -
         )
     else:
         where = place(values, code.add(start, code.lshr(column, INT64(1))))
-        if AVX512:
-            pair = code.get(where, ir.VectorType(INT32, 2))
-            words = code.pick(pair, pair, [lane // 8 for lane in range(LANES)])
-        else:
-            words = code.splat(code.zext(code.get(where, ir.IntType(4 * LANES)), INT32))
-        codes = code.lshr(words, INTS([4 * (lane % 8) for lane in range(LANES)]))
+        codes = _spread_nibbles(code, where)
         if AVX512:  # a group's 16 possible weights fit one register, and the look-up ignores the higher bits
             weights = code.llvm("llvm.x86.avx512.permvar.sf.512", FLOATS, restored(INTS(list(range(16)))), codes)
         else:
@@ -123,7 +146,7 @@ def _read(code: Code, kind: str, source: Any, row: Any, column: Any, end: Any) -
 @primitive(VECTOR)
 def read(code: Code, _kind: Any, source: Any, row: Any, column: Any, end: Any = None) -> Any:
     """The weights of a row from `column`, a multiple of LANES below `end`. Those from `end` on are zero."""
-    return _read(code, code.kinds[0].literal_value, source, row, column, end)
+    return emit_read(code, code.kinds[0].literal_value, source, row, column, end)
 
 
 @primitive(VECTOR)
@@ -135,7 +158,7 @@ def read_pairs(code: Code, _kind: Any, source: Any, row: Any, column: Any, end: 
         place, halves = code.at(code.inttoptr(start, INT16.as_pointer()), column), ir.VectorType(INT16, 2 * LANES)
         pairs = code.get(place, halves) if end is None else code.get_some(place, halves, code.sub(end, column))
     else:
-        low, high = (_read(code, kind, source, row, code.add(column, INT64(offset)), end) for offset in (0, LANES))
+        low, high = (emit_read(code, kind, source, row, code.add(column, INT64(offset)), end) for offset in (0, LANES))
         pairs = _to_bf16(code, low, high)
     return code.bitcast(pairs, FLOATS)
 

@@ -1,19 +1,49 @@
 """Matrix products of a few rows, as in decoding. Memory sets their speed, so weights are read once and in order."""
 
-from functools import cache
+from functools import cache, reduce
+from typing import Any
 
 import numpy as np
+from numba import types
+from numba.core import cgutils
 
 from gabctl import threads
 from gabctl.ops.cpu.buffers import stride
 from gabctl.ops.cpu.launch import Kernel, hold, pieces
-from gabctl.ops.cpu.matrix import BITS, Matrix, read
-from gabctl.ops.cpu.primitives import F32, I64, Bytes, address, prefetch
+from gabctl.ops.cpu.matrix import BITS, Matrix, emit_read, read
+from gabctl.ops.cpu.primitives import F32, FLOATS, I64, INT64, Bytes, Code, address, prefetch, primitive
 from gabctl.ops.cpu.processor import LANES, LINE
-from gabctl.ops.cpu.vector import lane_sum, load, splat, store
+from gabctl.ops.cpu.vector import fma, lane_sum, load, splat, store
 from gabctl.ops.weights import GROUP
 
 _LEAD = 4096  # bytes by which fetching runs ahead; the hardware's own stops at every page
+
+
+@primitive(lambda _, count, *rest: types.UniTuple(types.float32, count.literal_value))
+def _dots(code: Code, _kind: Any, _count: Any, source: Any, output: Any, x: Any, x_row: Any, inputs: Any) -> Any:
+    """One row of weights times `count` rows of x, with four running sums each so that no addition waits."""
+    kind, count = (argument.literal_value for argument in code.kinds[:2])
+    group_bytes = GROUP * BITS[kind] // 8
+    rows = [code.at(x, code.mul(x_row, INT64(row))) for row in range(count)]
+    sums = [[cgutils.alloca_once_value(code, FLOATS(0.0)) for _ in range(4)] for _ in rows]
+
+    def add(lane: int, k: Any, end: Any) -> None:
+        weights = emit_read(code, kind, source, output, k, end)
+        for row, totals in zip(rows, sums, strict=True):
+            place = code.at(row, k)
+            values = code.get(place, FLOATS) if end is None else code.get_some(place, FLOATS, code.sub(end, k))
+            code.store(fma(code, weights, values, code.load(totals[lane])), totals[lane])
+
+    whole = code.udiv(inputs, INT64(GROUP))
+    start = code.add(code.extract_value(source, 0), code.mul(output, code.extract_value(source, 3)))
+    with cgutils.for_range(code, whole) as group:
+        for line in range(0, group_bytes, LINE):
+            code.prefetch(code.add(start, code.add(code.mul(group.index, INT64(group_bytes)), INT64(_LEAD + line))), 3)
+        for step in range(GROUP // LANES):
+            add(step % 4, code.add(code.mul(group.index, INT64(GROUP)), INT64(step * LANES)), None)
+    with cgutils.for_range_slice(code, code.mul(whole, INT64(GROUP)), inputs, INT64(LANES)) as (k, _):
+        add(0, k, inputs)
+    return cgutils.pack_array(code, [lane_sum(code, reduce(code.fadd, map(code.load, totals))) for totals in sums])
 
 
 @cache
@@ -50,23 +80,21 @@ def _kernel(kind: str, flipped: bool) -> Kernel:
                         store(load(y, column, last) + factor * read(kind, source, k, column, last), y, column, last)
             return
 
-        whole = inputs // GROUP
+        for line in range(0, _LEAD, LINE):
+            prefetch(source[0] + first * weight_row + line, 3)
         for output in range(first, last):
-            for row in range(top, bottom):
-                xs, ahead = x + row * x_row, source[0] + output * weight_row + _LEAD
-                a = b = c = d = splat(0)
-                for block in range(whole):
-                    for line in range(0, group_bytes, LINE):
-                        prefetch(ahead + block * group_bytes + line, 3)
-                    for offset in range(0, GROUP, 4 * LANES):
-                        k = block * GROUP + offset
-                        a += read(kind, source, output, k) * load(xs, k)
-                        b += read(kind, source, output, k + LANES) * load(xs, k + LANES)
-                        c += read(kind, source, output, k + 2 * LANES) * load(xs, k + 2 * LANES)
-                        d += read(kind, source, output, k + 3 * LANES) * load(xs, k + 3 * LANES)
-                for k in range(whole * GROUP, inputs, LANES):
-                    a += read(kind, source, output, k, inputs) * load(xs, k, inputs)
-                total, place = lane_sum((a + b) + (c + d)), row * out_row + output
+            if group_bytes <= GROUP:  # quantised: the scales and the biases are two more streams
+                for line in range(0, 2 * weight_row // group_bytes, LINE):
+                    prefetch(source[1] + 2 * (output * weight_row + 2 * _LEAD) // group_bytes + line, 3)
+                    prefetch(source[2] + 2 * (output * weight_row + 2 * _LEAD) // group_bytes + line, 3)
+            # Rows go in twos, which share the work of restoring a weight: it takes nearly as long as reading it.
+            for row in range(top, bottom, 2):
+                xs, place = x + row * x_row, row * out_row + output
+                if row + 1 < bottom:
+                    total, second = _dots(kind, 2, source, output, xs, x_row, inputs)
+                    out[place + out_row] = addend[place + out_row] + second if address(addend) else second
+                else:
+                    (total,) = _dots(kind, 1, source, output, xs, x_row, inputs)
                 out[place] = addend[place] + total if address(addend) else total
 
     return Kernel(matvec)

@@ -8,7 +8,7 @@ import numpy as np
 from gabctl.ops.cpu.autodiff import attach, fresh, memory
 from gabctl.ops.cpu.buffers import empty, stride
 from gabctl.ops.cpu.launch import Kernel, pieces
-from gabctl.ops.cpu.matrix import Trained, values_of
+from gabctl.ops.cpu.matrix import Trained, as_vector
 from gabctl.ops.cpu.primitives import F32, Bytes, address
 from gabctl.ops.cpu.processor import LANES
 from gabctl.ops.cpu.products import one_group
@@ -78,14 +78,14 @@ def norm(x: mx.array, gain: Weight, bias: Weight | None, epsilon: float) -> mx.a
     def forward(x: np.ndarray) -> Any:
         y, out = fresh(rows, width)
         moments = np.empty((rows, 2), np.float32)
-        _normalise(parts, x, values_of(gain), values_of(bias), out, moments, rows, width, epsilon)
+        _normalise(parts, x, as_vector(gain), as_vector(bias), out, moments, rows, width, epsilon)
 
         def backward(cotangent: mx.array) -> Any:
             dx, into = fresh(rows, width)
             dy, partial = memory(cotangent), empty(parts, width)
             centred = bias is not None
             _normalise_back(
-                parts, x, values_of(gain), centred, moments, dy, into, partial, stride(partial), rows, width
+                parts, x, as_vector(gain), centred, moments, dy, into, partial, stride(partial), rows, width
             )
             if isinstance(gain, Trained):
                 add_rows(partial, one_group(parts), gain.total)

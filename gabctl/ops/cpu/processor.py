@@ -7,6 +7,7 @@ _FEATURES = set(_FEATURE_LIST.split(","))
 
 AVX512 = {"+avx512f", "+avx512bw", "+avx512vl"} <= _FEATURES
 HAS_BF16 = AVX512 and "+avx512bf16" in _FEATURES
+HAS_VBMI = AVX512 and "+avx512vbmi" in _FEATURES
 LANES = 16 if AVX512 else 8 if "+avx2" in _FEATURES else 4
 
 # A tile's ROWS × VECTORS accumulators nearly fill the register file: 32 vectors with AVX-512 or NEON, else 16.

@@ -13,9 +13,10 @@ from gabctl.ops.cpu.buffers import empty, stride
 from gabctl.ops.cpu.launch import Kernel, hold, pieces
 from gabctl.ops.cpu.matrix import BITS, Matrix, as_matrix
 from gabctl.ops.cpu.packing import packer
-from gabctl.ops.cpu.primitives import F32, I64, Bytes, address, call, pointer
+from gabctl.ops.cpu.primitives import F32, I64, Bytes, address, call, pointer, prefetch
 from gabctl.ops.cpu.processor import COLUMNS, LINE, ROWS, STRIP
 from gabctl.ops.cpu.tile import BURST, LINES_LEFT, NEXT_LINE, RATE, ROW_BYTES, ROW_END, ROW_STRIDE, block_product
+from gabctl.ops.weights import GROUP
 
 _BLOCK_WORDS = 48 * 1024  # of panels: with the next block's source, this fits a second-level cache
 _DEEPEST = 512  # words
@@ -57,7 +58,8 @@ def _multiply(
     layers = (depth + _DEEPEST * pair - 1) // (_DEEPEST * pair)
     deep = ((depth + layers - 1) // layers + 63) // 64 * 64
     size = deep // pair * COLUMNS
-    wide = max(_BLOCK_WORDS // size, 1) * COLUMNS
+    # Few rows are cheap to sweep again, and a narrow block leaves less that must be read before work can start.
+    wide = max(_BLOCK_WORDS // size, 1) * COLUMNS if height > STRIP else COLUMNS
     ahead, packed = pointer(scratch, np.int64), pointer(scratch + LINE, np.float32)
     for column in range(left, right, wide):
         width, offset = min(wide, right - column), top * c_row + column
@@ -77,6 +79,14 @@ def _multiply(
             ahead[NEXT_LINE] = source[0] + next_row * b_stride + next_place * b_bits // 8
             ahead[ROW_BYTES], ahead[ROW_STRIDE] = next_places * b_bits // 8, b_stride
             ahead[ROW_END] = ahead[NEXT_LINE] + ahead[ROW_BYTES]
+            if b_bits <= 8:  # the scales and biases take 2 bytes a group
+                first_group, groups = (
+                    next_row * b_stride * 8 // (GROUP * b_bits),
+                    next_rows * b_stride * 8 // (GROUP * b_bits),
+                )
+                for line in range(2 * first_group, 2 * (first_group + groups), LINE):
+                    prefetch(source[1] + line, 2)
+                    prefetch(source[2] + line, 2)
             lines = (ahead[ROW_BYTES] + LINE - 1) // LINE
             rounds = (height + ROWS - 1) // ROWS * ((width + COLUMNS - 1) // COLUMNS) * ((words + BURST - 1) // BURST)
             rate = min(next_rows * lines // rounds + 1, 12)

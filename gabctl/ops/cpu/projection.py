@@ -6,7 +6,7 @@ import numpy as np
 
 from gabctl.ops.arguments import Dropout
 from gabctl.ops.cpu.buffers import empty, empty_like
-from gabctl.ops.cpu.matrix import Trained, as_matrix, values_of
+from gabctl.ops.cpu.matrix import Trained, as_matrix, as_vector
 from gabctl.ops.cpu.matvec import multiply_few
 from gabctl.ops.cpu.processor import HAS_BF16
 from gabctl.ops.cpu.products import add_outer, multiply, one_group
@@ -80,7 +80,7 @@ class Output:
         self.projection = Projection(x, weight, out=out, addend=residual if plain else None)
         self.projection.take()
         if not plain:
-            finish(out, values_of(bias), dropout, residual)
+            finish(out, as_vector(bias), dropout, residual)
 
     def backward(self, dy: np.ndarray) -> np.ndarray:
         dy = operand(dy, self.projection.x.dtype, self.dropout)

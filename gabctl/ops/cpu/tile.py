@@ -7,9 +7,9 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from gabctl.ops.cpu.launch import Routine
-from gabctl.ops.cpu.primitives import F32, FLOATS, I64, INT64, Code, address, primitive, suffix
+from gabctl.ops.cpu.primitives import F32, FLOATS, I64, INT64, Code, address, primitive
 from gabctl.ops.cpu.processor import COLUMNS, LANES, LINE, ROWS, STRIP, VECTORS
-from gabctl.ops.cpu.vector import BFLOAT
+from gabctl.ops.cpu.vector import BFLOAT, fma
 
 # While tiles compute, they fetch a region that will be needed next. These are the fields of its description.
 NEXT_LINE, ROW_END, ROW_BYTES, ROW_STRIDE, LINES_LEFT, RATE, AHEAD_FIELDS = range(7)
@@ -18,7 +18,7 @@ BURST = 8  # words of depth between two rounds of fetching
 
 def _multiply_add(code: Code, pair: int, total: Any, x: Any, y: Any) -> Any:
     if pair == 1:
-        return code.llvm(f"llvm.fmuladd.{suffix(FLOATS)}", FLOATS, x, y, total)
+        return fma(code, x, y, total)
     x, y = (code.bitcast(words, ir.VectorType(BFLOAT, 2 * LANES)) for words in (x, y))
     return code.llvm("llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, total, x, y)
 

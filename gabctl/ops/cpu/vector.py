@@ -120,7 +120,7 @@ def swap_pairs(code: Code, value: Any) -> Any:
     return code.pick(value, value, [lane ^ 1 for lane in range(LANES)])
 
 
-def _fma(code: Code, a: Any, b: Any, c: Any) -> Any:
+def fma(code: Code, a: Any, b: Any, c: Any) -> Any:
     return _elementwise(code, "fmuladd", *(FLOATS(v) if isinstance(v, float) else v for v in (a, b, c)))
 
 
@@ -128,7 +128,7 @@ def _polynomial(code: Code, x: Any, coefficients: list[float]) -> Any:
     """The highest power comes first."""
     value = FLOATS(coefficients[0])
     for coefficient in coefficients[1:]:
-        value = _fma(code, value, x, coefficient)
+        value = fma(code, value, x, coefficient)
     return value
 
 
@@ -137,9 +137,9 @@ _LN2_HIGH = 0.693359375  # few enough bits that its product with an exponent is 
 
 def _exp(code: Code, x: Any) -> Any:
     x = _bound(code, ">", x, FLOATS(-80.0))
-    shifted = _fma(code, x, 1 / math.log(2), _ROUNDER + 127)
+    shifted = fma(code, x, 1 / math.log(2), _ROUNDER + 127)
     exponent = code.fsub(shifted, FLOATS(_ROUNDER + 127))
-    rest = _fma(code, exponent, _LN2_HIGH - math.log(2), _fma(code, exponent, -_LN2_HIGH, x))
+    rest = fma(code, exponent, _LN2_HIGH - math.log(2), fma(code, exponent, -_LN2_HIGH, x))
     power = code.bitcast(code.shl(code.bitcast(shifted, INTS), INTS(23)), FLOATS)
     return code.fmul(_polynomial(code, rest, [1 / math.factorial(n) for n in range(6, -1, -1)]), power)
 
@@ -153,7 +153,7 @@ def exp(code: Code, x: Any) -> Any:
 @primitive(VECTOR)
 def normal_cdf(code: Code, x: Any, bell: Any) -> Any:
     """Φ(x) given `bell` = exp(-x²/2), to 10⁻⁷, by Abramowitz and Stegun's formula 7.1.26 for erfc."""
-    t = code.fdiv(FLOATS(1.0), _fma(code, _elementwise(code, "fabs", x), 0.3275911 / math.sqrt(2), 1.0))
+    t = code.fdiv(FLOATS(1.0), fma(code, _elementwise(code, "fabs", x), 0.3275911 / math.sqrt(2), 1.0))
     series = [1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592]
     tail = code.fmul(_polynomial(code, t, [term / 2 for term in series]), code.fmul(t, bell))
     return code.select(code.fcmp_ordered("<", x, FLOATS(0.0)), tail, code.fsub(FLOATS(1.0), tail))

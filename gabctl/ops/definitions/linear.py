@@ -19,7 +19,7 @@ def as_array(weight: Weight) -> mx.array:
 
 @operation
 def place(weight: Stored) -> Weight:
-    """A stored weight, ready for the operations. A GPU gets a copy; the CPU kernels read it where it lies."""
+    """A stored weight in a form that only the operations take. A GPU gets a copy; a CPU reads it where it lies."""
 
     def gathered(arrays: list[np.ndarray]) -> mx.array:
         array = to_mlx(np.stack(arrays) if isinstance(weight, tuple) else arrays[0])

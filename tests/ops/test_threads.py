@@ -1,0 +1,23 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import mlx.core as mx
+import numpy as np
+
+from gabctl import ops
+from tests.conftest import FIXTURES, spawn
+
+
+def test_kernels_may_be_called_from_several_threads_at_once():
+    def multiply(seed):
+        x, w = np.random.default_rng(seed).integers(-9, 9, (2, 200, 130)).astype("f")
+        return all(np.array_equal(ops.linear(mx.array(x), ops.place(w), "f32"), x @ w.T) for _ in range(20))
+
+    with ops.use_definitions(False), ThreadPoolExecutor(4) as callers:
+        assert all(callers.map(multiply, range(8)))
+
+
+def test_a_model_runs_without_openmp_or_a_c_compiler():
+    """Numba raises on any use of a threading layer that it does not know."""
+    arguments = "generate", "The king", "-m", FIXTURES / "tiny-moe", "--temperature", "0", "--json", "--device", "cpu"
+    bare = {"NUMBA_THREADING_LAYER": "absent", "PATH": ""}
+    assert spawn(*arguments, "--threads", "3", env=bare).json["token_ids"] == spawn(*arguments).json["token_ids"]

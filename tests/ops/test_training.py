@@ -1,0 +1,54 @@
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from gabctl import ops
+from tests.ops.compare import assert_close, random_tree
+
+
+def test_adamw_follows_its_formula_with_clipping_and_bias_correction(backend):
+    shapes = {"one": (1,), "odd": (3, 37), "several parts": (70_001,)}
+    expected = {name: values.astype(np.float64) for name, values in random_tree(0, **shapes).items()}
+    means, squares = dict.fromkeys(shapes, 0.0), dict.fromkeys(shapes, 0.0)
+    weights = {name: ops.own(values.astype(np.float32)) for name, values in expected.items()}
+    first, second = ({name: ops.zeros(shape) for name, shape in shapes.items()} for _ in range(2))
+    for number in 1, 2, 3:
+        gradients = random_tree(number, **shapes)
+        totals = {name: ops.own(values) for name, values in gradients.items()}
+        assert ops.squared_norm(totals) == pytest.approx(sum(np.square(g).sum() for g in gradients.values()), rel=1e-5)
+        step = ops.AdamWStep(number, 0.01, (0.9, 0.95), 1e-4, 0.1, 0.5)
+        weights, totals, first, second = ops.adamw(weights, totals, first, second, step)
+        for name, gradient in gradients.items():
+            means[name] = 0.9 * means[name] + 0.1 * 0.5 * gradient
+            squares[name] = 0.95 * squares[name] + 0.05 * (0.5 * gradient) ** 2
+            direction = means[name] / (1 - 0.9**number) / (np.sqrt(squares[name] / (1 - 0.95**number)) + 1e-4)
+            expected[name] -= 0.01 * (direction + 0.1 * expected[name])
+            assert_close(weights[name], expected[name], 1e-6)
+            assert not totals[name].any()
+
+
+def test_micro_batches_of_different_sizes_add_up(backend):
+    def objective(weights, x):
+        y = ops.linear(x, weights["w"], "f32")
+        return y.sum(), {"y": y}
+
+    add, reports = ops.accumulator(objective), []
+    weights, totals = {"w": ops.own(np.eye(3, dtype=np.float32))}, {"w": ops.zeros((3, 3))}
+    for rows, value in (5, 1.0), (5, 2.0), (9, 3.0):
+        report, totals = add(weights, totals, mx.ones((rows, 3)) * value)
+        reports.append(report["y"])
+    assert totals["w"].tolist() == [[42.0] * 3] * 3
+    assert [report.mean().item() for report in reports] == [1, 2, 3]
+
+
+def test_the_kernels_refuse_to_give_a_wrong_gradient():
+    weight = ops.own(np.eye(3, dtype=np.float32))
+
+    def doubled_loss(weights):
+        return 2 * ops.cross_entropy(mx.ones((2, 3)), weights["w"], mx.array([0, 1]), mx.array(1.0), "f32")[0], {}
+
+    with ops.use_definitions(False):
+        with pytest.raises(RuntimeError, match="only through"):
+            mx.grad(lambda x: ops.linear(x, weight, "f32").sum())(mx.ones((2, 3)))
+        with pytest.raises(RuntimeError, match="belongs in its `scale`"):
+            ops.accumulator(doubled_loss)({"w": weight}, {"w": ops.zeros((3, 3))})
