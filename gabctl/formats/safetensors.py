@@ -1,6 +1,6 @@
 """Models in safetensors: the published file, its shards, gabctl's own, and the author's `.checkpoint`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import msgspec
@@ -137,10 +137,15 @@ def write_safetensors(
     *,
     sync: bool = True,
     progress: Progress = no_progress,
+    adjust: Callable[[str, np.ndarray], np.ndarray] = lambda name, array: array,
 ) -> None:
-    """Write a model file that describes itself, with its matrices in `dtype` or as they are."""
+    """Write a model file that describes itself, with its matrices in `dtype` or as they are.
+
+    `adjust` may replace each array on its way out.
+    """
     planned = {}
     for name, part, wanted in parts(stored, dtype):
         planned |= layouts(name, tuple(part.shape), wanted or ops.dtype_of(part))
     metadata = {"format": "pt", _RECORD_KEY: record_text(stored)}  # Transformers asks for the first
-    stream_tensors(path, planned, file_arrays(stored, dtype), metadata, sync=sync, progress=progress)
+    arrays = ((name, adjust(name, array)) for name, array in file_arrays(stored, dtype))
+    stream_tensors(path, planned, arrays, metadata, sync=sync, progress=progress)
