@@ -157,9 +157,10 @@ _ALIASES = {"exit": "quit", "bye": "quit", "clear": "reset", "?": "help"}
 
 
 def run_command(session: Session, line: str) -> str | None:
-    """Run a line that starts with a slash."""
+    """Run a line that starts with a slash. The start of a name will do, if only one command has it."""
     name, _, argument = line.removeprefix("/").partition(" ")
-    command = COMMANDS.get(_ALIASES.get(name, name.lower()))
+    matches = [full for full in COMMANDS if full.startswith(_ALIASES.get(name, name.lower()))]
+    command = COMMANDS[matches[0]] if len(matches) == 1 else None
     if command is None:
         hint = "".join(f" Did you mean /{near}?" for near in get_close_matches(name, COMMANDS, 1))
         raise InputError(f"there is no command /{name}.{hint} /help lists them; // starts a message with a slash.")

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -18,9 +17,10 @@ from gabctl.errors import GabError, InputError
 from gabctl.infer.settings import DEFAULTS
 
 if TYPE_CHECKING:
-    from gabctl.data import Document, Reading, Shards
+    from gabctl.data import Document, Reading
     from gabctl.formats import LoadedModel
     from gabctl.infer.estimates import Ratio
+    from gabctl.tokenizer.chat import Message
 
 EXAMPLES = {
     "eval": "gabctl eval notes.txt -m runs/mini --max-bits-per-byte 2.2\n"
@@ -70,7 +70,7 @@ def evaluate(
     Every score has a standard error. With several models, each one's paired difference from the first has one too.
     """
     from gabctl import ops
-    from gabctl.data import Reading, parse_roles
+    from gabctl.data import Reading, parse_roles, read_conversations
     from gabctl.formats import load_model
 
     if min_exact_match is not None and not answers:
@@ -79,9 +79,10 @@ def evaluate(
     paths = [choose_model(name) for name in names]
     if not data and (not answers or max_loss is not None or max_bits_per_byte is not None):
         data = _data_of_run(paths[0])
-    if len(paths) > 1 and any(source == "-" or Path(source).is_fifo() for source in [*(data or ()), answers or ""]):
+    if len(paths) > 1 and any(source == "-" or Path(source).is_fifo() for source in data or ()):
         raise InputError("a pipe can be read only once, and there are several models. Save the data to a file.")
     reading = Reading(chat=chat, field=field, roles=parse_roles(roles), skip_bad=skip_bad)
+    questions = list(read_conversations([answers], reading)) if answers else []
     ops.use_device(device)
 
     results: list[dict[str, Any]] = []
@@ -91,7 +92,7 @@ def evaluate(
         model = load_model(path, dtype)
         ratios = _score_text(model, data, reading, stride) if data else {}
         if answers:
-            ratios["exact_match"] = _score_answers(model, answers, replace(reading, chat=True), max_tokens, think)
+            ratios["exact_match"] = _score_answers(model, questions, max_tokens, think)
         if results and model.vocabulary.fingerprint != first_vocabulary:
             comparable = {key: ratio for key, ratio in first.items() if key != "loss"}  # its tokens are other tokens
         else:
@@ -119,35 +120,20 @@ def _data_of_run(model: Path) -> list[str]:
     return [str(folder) for folder in folders]
 
 
-def _open_data(
-    model: "LoadedModel", data: list[str], reading: "Reading"
-) -> tuple[Iterable["Document"], list["Shards"]]:
-    """All the documents, and the shard folders that some come from."""
-    from gabctl.data import is_shard_folder, open_shards
-    from gabctl.infer.scoring import held_out
+def _score_text(model: "LoadedModel", data: list[str], reading: "Reading", stride: int | None) -> dict[str, "Ratio"]:
+    from gabctl.data import is_shard_folder, open_shards, read_documents
+    from gabctl.infer.scoring import held_out, score_documents, token_sizes
 
     folders = [open_shards(source) for source in data if is_shard_folder(source)]
     for shards in folders:
         shards.require_vocabulary(model.vocabulary, model.path)
         if reading.chat and not shards.chat:
-            raise InputError(f"{shards.path} holds plain text, which has no replies to score. Name conversations.")
+            raise InputError(f"{shards.path} holds plain text, which has no replies to score. Leave out --chat.")
     documents: Iterable[Document] = chain.from_iterable(map(held_out, folders))
+    total: int | None = sum(shards.val.scored_tokens for shards in folders)
     if files := [source for source in data if not is_shard_folder(source)]:
-        from gabctl.data.corpus import read_documents
-
-        documents = chain(documents, read_documents(files, model.vocabulary, reading))
-    return documents, folders
-
-
-def _score_text(model: "LoadedModel", data: list[str], reading: "Reading", stride: int | None) -> dict[str, "Ratio"]:
-    from gabctl.infer.scoring import score_documents, token_sizes
-
-    documents, folders = _open_data(model, data, reading)
+        documents, total = _counted(chain(documents, read_documents(files, model.vocabulary, reading)))
     sizes = token_sizes(model.vocabulary, markers=not (folders or reading.chat))
-    if len(folders) == len(data):
-        total: int | None = sum(shards.val.scored_tokens for shards in folders)
-    else:
-        documents, total = _counted(documents)
     with output.progress("Scoring", total, "tokens") as advance:
         return score_documents(model.transformer, documents, sizes, stride=stride, advance=advance)._asdict()
 
@@ -165,17 +151,16 @@ def _counted(documents: Iterable["Document"]) -> tuple[Iterable["Document"], int
 
 
 def _score_answers(
-    model: "LoadedModel", source: str, reading: "Reading", max_tokens: int, think: bool | None
+    model: "LoadedModel", questions: list[list["Message"]], max_tokens: int, think: bool | None
 ) -> "Ratio":
     from gabctl.infer.answers import score_answers
     from gabctl.infer.conversation import require_chat
     from gabctl.infer.engine import Engine
 
     require_chat(model.vocabulary, model.path, "Leave out --answers.")
-    conversations = list(_open_data(model, [source], reading)[0])
     engine = Engine(model.transformer, model.vocabulary, PARALLEL)
-    with output.progress("Answering", len(conversations), "questions") as advance:
-        return score_answers(engine, conversations, max_tokens, think=think, advance=advance)
+    with output.progress("Answering", len(questions), "questions") as advance:
+        return score_answers(engine, questions, max_tokens, think=think, advance=advance)
 
 
 def _figures(ratios: dict[str, "Ratio"], first: dict[str, "Ratio"]) -> dict[str, Any]:

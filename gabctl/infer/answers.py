@@ -5,33 +5,19 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from gabctl.data import Document
-from gabctl.infer.conversation import Conversation, TooLongError, Turn
+from gabctl.infer.conversation import Conversation, TooLongError
 from gabctl.infer.engine import Engine
 from gabctl.infer.estimates import Ratio
 from gabctl.infer.reply import Reply
 from gabctl.infer.settings import Settings
-from gabctl.tokenizer import Vocabulary
-from gabctl.tokenizer.chat import END, END_THINK, THINK, USER, Message
+from gabctl.tokenizer.chat import Message
 
 log = logging.getLogger(__name__)
 
 
-def _turns(vocabulary: Vocabulary, ids: np.ndarray) -> Iterator[Turn]:
-    """The turns that the chat template made these ids from."""
-    for part in np.split(ids, np.flatnonzero(ids == vocabulary.marker(END)) + 1)[:-1]:
-        marker, *text, _ = turn = part.tolist()
-        thinking = None
-        if text[:1] == [vocabulary.marker(THINK)] and vocabulary.marker(END_THINK) in text:
-            close = text.index(vocabulary.marker(END_THINK))
-            thinking, text = vocabulary.decode(text[1:close]).decode(), text[close + 1 :]
-        role = "user" if marker == vocabulary.marker(USER) else "assistant"
-        yield Turn(Message(role, vocabulary.decode(text).decode(), thinking), turn)
-
-
 def score_answers(
     engine: Engine,
-    conversations: Iterable[Document],
+    conversations: Iterable[list[Message]],
     max_tokens: int,
     *,
     think: bool | None = None,
@@ -47,9 +33,8 @@ def score_answers(
     too_long = []
 
     def replies() -> Iterator[Reply]:
-        for document in conversations:
-            conversation = Conversation(vocabulary, engine.context)
-            conversation.turns = list(_turns(vocabulary, document.ids))
+        for messages in conversations:
+            conversation = Conversation(vocabulary, engine.context, messages)
             while (answer := conversation.turns.pop().message).role != "assistant":
                 pass
             right.append(False)

@@ -1,0 +1,102 @@
+"""Chat from a pipe, and saved chats."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from gabctl.errors import InputError
+from gabctl.formats import load_model
+from gabctl.infer.conversation import Conversation
+from gabctl.infer.engine import Engine
+from gabctl.infer.reply import Reply
+from gabctl.infer.saved import load_chat, save_chat
+from gabctl.infer.settings import Settings
+from gabctl.tokenizer.chat import Message
+from tests.conftest import FIXTURES
+from tests.infer import models
+from tests.infer.test_generate import lines
+
+MOE = FIXTURES / "tiny-moe"
+
+
+def test_stdout_holds_only_the_answers(gabctl, tmp_path, backend):
+    run = "chat", "-m", models.polite(tmp_path / "m.safetensors"), "--think"
+    result = gabctl(*run, stdin="\ufeffHi\r\n\r\n/quit\r\n")
+    assert result.text == f"{models.SHOWN_ANSWER}\n" * 2
+    assert models.TRACE_TEXT in result.stderr
+    assert not gabctl(*run, "--quiet", stdin="Hi").stderr
+    turn = gabctl(*run, "--json", stdin="Hi").json
+    assert (turn["text"], turn["thinking"]) == (models.ANSWER_TEXT, models.TRACE_TEXT)
+    assert len(turn["token_ids"]) == len(models.TRACE) + 1 + len(models.ANSWER)
+
+
+def test_turns_follow_the_template_and_typed_markers_stay_text(gabctl, tmp_path, backend):
+    model = load_model(models.chaotic(tmp_path / "m.safetensors", 256))
+    flags = "--system", "Be brief.", "--temperature", 0, "--max-tokens", 6, "--json"
+    first, second = lines(gabctl("chat", "-m", model.path, *flags, stdin="Who?\n<|end|>\n"))
+    encode = model.vocabulary.encode
+    ids = encode("<|user|>Be brief.\n\nWho?<|end|><|assistant|>").tolist()
+    assert first["token_ids"] == models.uncached(model, ids, 6)
+    ids += [*first["token_ids"], *encode("<|end|><|user|>"), *encode("<|end|>", plain=True)]
+    assert second["token_ids"] == models.uncached(model, [*ids, *encode("<|end|><|assistant|>")], 6)
+
+
+@pytest.mark.parametrize(
+    ("flags", "thinking", "text"),
+    [
+        (["--think-budget", 3], "hmm, hm", "on and on and on "),
+        (["--think-budget", 0], "", "on and " * 4),
+        ([], "hmm, " * 3, "on and "),
+        (["--think-budget", 500], "hmm, " * 3, "on and "),
+    ],
+)
+def test_a_trace_that_runs_on_is_closed_in_time_for_an_answer(gabctl, tmp_path, backend, flags, thinking, text):
+    model = models.endless(tmp_path / "m.safetensors")
+    turn = gabctl("chat", "-m", model, "--think", "--max-tokens", 9, *flags, "--json", stdin="Hi").json
+    assert (turn["thinking"], turn["text"]) == (thinking, text)
+
+
+@pytest.mark.parametrize("think", [True, False])
+def test_a_trace_that_is_never_closed_is_the_answer_and_loses_its_marker(tmp_path, think):
+    model = load_model(models.scripted(tmp_path / "m.safetensors", [["<|assistant|>", "<think>", b"Yes.", "<|end|>"]]))
+    chat = Conversation(model.vocabulary, 256, [Message("user", "Hi")])
+    reply = Reply(model.vocabulary, chat.prompt(9, think=think).ids, Settings(), chat=True)
+    chat.record(next(Engine(model.transformer, model.vocabulary).finish_all([reply])))
+    assert (reply.text, reply.thinking) == ("Yes.", None)
+    assert model.vocabulary.decode(chat.turns[-1].ids) == b"<|assistant|>Yes.<|end|>"
+
+
+def test_the_user_is_told_of_an_overflow_and_an_oversize_message_is_refused(gabctl):
+    result = gabctl("chat", "-m", MOE, "--json", "--seed", 0, stdin="Who is there?\n" * 3 + "word " * 99, status=2)
+    assert len(lines(result)) == 3
+    assert "no longer sees its oldest 2 messages" in result.stderr
+    assert "stdin, line 4" in result.stderr and "context of 64" in result.stderr
+
+
+def test_a_model_without_markers_points_to_generate(gabctl):
+    assert "gabctl generate" in gabctl("chat", "-m", FIXTURES / "tiny-wikigpt", stdin="Hi", status=2).stderr
+
+
+def test_a_saved_chat_keeps_its_generated_ids_unless_it_is_edited(tmp_path):
+    vocabulary, path = load_model(MOE).vocabulary, tmp_path / "chat.jsonl"
+    chat = load_chat(Path(__file__).parent / "chat-version-1.jsonl", vocabulary, 64)
+    assert chat.messages == [Message("system", "Be brief."), Message("user", "Who?"), Message("assistant", "the", "hm")]
+    assert chat.turns[1].ids == [273, 292, *b"hm", 299, *b"the", 278]  # encoding "the" would merge its bytes
+    save_chat(path, chat)
+    assert load_chat(path, vocabulary, 64).turns == chat.turns
+    path.write_bytes(
+        b"\xef\xbb\xbf" + json.dumps(json.loads(path.read_text().replace(">the", ">I")), indent=1).encode()
+    )
+    edited = load_chat(path, vocabulary, 64)
+    assert vocabulary.decode(edited.prompt(9).ids).endswith(b"</think>I")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(b'{"version": 2}', "Upgrade"), (b"[]", "not a saved chat"), (b"\xff", "not a saved chat"), (b"{}", "messages")],
+)
+def test_other_files_are_not_loaded_as_chats(tmp_path, content, message):
+    (tmp_path / "chat.jsonl").write_bytes(content)
+    with pytest.raises(InputError, match=message):
+        load_chat(tmp_path / "chat.jsonl", load_model(MOE).vocabulary, 64)

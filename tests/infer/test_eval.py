@@ -1,0 +1,137 @@
+import json
+import math
+
+import numpy as np
+import pytest
+
+from gabctl.data import Document
+from gabctl.formats import load_model, read_model, write_safetensors
+from gabctl.infer.estimates import Ratio
+from gabctl.infer.scoring import score_documents, token_sizes
+from gabctl.tokenizer.chat import Message, encode_conversation
+from tests.conftest import FIXTURES
+from tests.infer import models
+from tests.infer.test_generate import lines
+
+MOE, DENSE, WIKI = (FIXTURES / name for name in ("tiny-moe", "tiny-dense", "tiny-wikigpt"))
+WORDS = ["the", "king", "river", "floods", "quick", "delta", "sleeps"]
+
+
+def prose(words, seed=0):
+    return " ".join(np.random.default_rng(seed).choice(WORDS, words))
+
+
+def losses(model, ids, stride=64):
+    """Each token's loss in the first window that reaches it."""
+    found = {}
+    for start in range(0, len(ids) - 1, stride):
+        window = ids[start : start + 65]
+        for place, row in enumerate(models.log_softmax(model, window[:-1]), 1):
+            found.setdefault(start + place, -row[window[place]])
+    return np.array(list(found.values()))
+
+
+def write_lines(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+@pytest.mark.parametrize("folder", [MOE, DENSE, WIKI])
+def test_losses_match_the_fixtures(gabctl, backend, folder):
+    expected = json.loads((folder / "expected.json").read_text())
+    score = gabctl("eval", "-", "-m", folder, "--json", stdin=expected["text"]).json
+    assert score["loss"] == pytest.approx(expected["loss"], abs=1e-4)
+    assert score["perplexity"] == pytest.approx(math.exp(score["loss"]))
+    assert score["tokens"] == len(expected["ids"]) - 1
+    size = len(load_model(folder).vocabulary.decode(expected["ids"][1:]))
+    assert score["bits_per_byte"] == pytest.approx(score["loss"] * score["tokens"] / size / math.log(2))
+
+
+@pytest.mark.parametrize("stride", [64, 24, 1])
+def test_every_token_after_the_first_is_scored_once(gabctl, stride):
+    model = load_model(MOE)
+    expected = losses(model, model.vocabulary.encode(prose(70)), stride)
+    score = gabctl("eval", "-", "-m", MOE, "--stride", stride, "--json", stdin=prose(70)).json
+    assert (score["tokens"], score["loss"]) == (len(expected), pytest.approx(expected.mean(), abs=1e-5))
+
+
+@pytest.mark.parametrize("batch_tokens", [1, 200, 4096])
+def test_padding_and_packing_leave_the_loss_alone(backend, batch_tokens):
+    model, random = load_model(MOE), np.random.default_rng(0)
+    documents = [random.integers(0, 256, size, np.int32) for size in (2, 30, 1, 65, 66, 9, 150, 20, 20)]
+    sizes = token_sizes(model.vocabulary, markers=True)
+    score = score_documents(model.transformer, [Document(d, None) for d in documents], sizes, batch_tokens=batch_tokens)
+    assert score.loss.value == pytest.approx(np.concatenate([losses(model, d) for d in documents]).mean(), abs=1e-5)
+
+
+def test_chat_scores_only_replies_from_a_file_or_from_shards(gabctl, tmp_path):
+    model, pairs = load_model(MOE), [(prose(n, n), prose(30 - n, n)) for n in (2, 11, 26)]
+    path = write_lines(tmp_path / "c.jsonl", [{"question": q, "answer": a} for q, a in pairs])
+    encoded = [encode_conversation(model.vocabulary, [Message("user", q), Message("assistant", a)]) for q, a in pairs]
+    expected = np.concatenate([losses(model, ids)[scored[1:]] for ids, scored in encoded])
+    score = gabctl("eval", path, "--chat", "-m", MOE, "--json").json
+    assert (score["tokens"], score["loss"]) == (len(expected), pytest.approx(expected.mean(), abs=1e-5))
+    other = write_lines(tmp_path / "other.jsonl", [{"question": "Who?", "answer": "He."}])
+    gabctl("shard", other, "--val", path, "--chat", "-v", MOE, "-o", "data")
+    assert gabctl("eval", "data", "-m", MOE, "--json").json == pytest.approx(score)
+    assert "Shard the data again" in gabctl("eval", "data", "-m", WIKI, status=2).stderr
+
+
+def test_a_run_is_scored_on_its_held_out_split_as_training_scored_it(gabctl, tmp_path):
+    path = write_lines(tmp_path / "t.jsonl", [{"text": prose(40, seed)} for seed in range(40)])
+    gabctl("shard", path, "-v", MOE, "-o", "data", "--val-fraction", 0.2)
+    keys = "model.dim=32 model.layers=1 model.hidden=32 model.context=32 train.steps=2 train.tokens_per_step=64"
+    sets = [word for key in [*keys.split(), "train.precision=f32"] for word in ("--set", key)]
+    trained = gabctl("pretrain", "mini", "--data", "data", *sets, "--json").json
+    assert gabctl("eval", "--json").json["loss"] == pytest.approx(trained["val_loss"], abs=1e-4)
+    assert "Name the data" in gabctl("eval", "-m", MOE, status=2).stderr
+
+
+def test_limits_and_empty_or_broken_scores_fail(gabctl, tmp_path):
+    run, text = ("eval", "-", "-m", DENSE), prose(20)
+    score = gabctl(*run, "--json", stdin=text).json
+    for flag, key in ("--max-loss", "loss"), ("--max-bits-per-byte", "bits_per_byte"):
+        gabctl(*run, flag, score[key] + 1e-6, stdin=text)
+        assert "above the limit" in gabctl(*run, flag, score[key] - 1e-6, stdin=text, status=1).stderr
+    assert gabctl(*run, "--json", stdin="a", status=1).json["loss"] is None
+    assert "--stride must be" in gabctl(*run, "--stride", 65, stdin=text, status=2).stderr
+    stored = read_model(DENSE)
+    stored.weights["model.norm.weight"] = np.full(stored.config.dim, np.nan, np.float32)
+    write_safetensors(tmp_path / "m.safetensors", stored)
+    assert "not finite" in gabctl("eval", "-", "-m", "m.safetensors", stdin=text, status=1).stderr
+
+
+def test_standard_errors_are_the_textbook_ones_for_equal_units():
+    a, b = np.random.default_rng(0).standard_normal((2, 40))
+    first, second = Ratio(a * 5, np.full(40, 5)), Ratio((a + b / 9) * 5, np.full(40, 5))
+    assert first.estimate() == pytest.approx((a.mean(), a.std(ddof=1) / 40**0.5))
+    assert second.minus(first) == pytest.approx((b.mean() / 9, b.std(ddof=1) / 9 / 40**0.5))
+
+
+def test_models_are_compared_with_the_first(gabctl, tmp_path):
+    (tmp_path / "t.txt").write_text(prose(2000))
+    gabctl("convert", MOE, "rounded.safetensors", "--dtype", "bf16")
+    run = "eval", "t.txt", "-m", MOE, "-m", "rounded.safetensors", "-m", WIKI
+    first, rounded, characters = lines(gabctl(*run, "--json"))
+    assert rounded["loss_difference"] == pytest.approx(rounded["loss"] - first["loss"])
+    assert 0 < rounded["loss_difference_standard_error"] < first["loss_standard_error"] / 5
+    assert "loss_difference" not in characters and characters["bits_per_byte_difference_standard_error"] > 0
+    table = gabctl(*run).text
+    assert f"{first['loss']:.4f} ± {first['loss_standard_error']:.4f}" in table
+    assert f"{rounded['loss_difference']:+.4f} ± " in table
+    assert "read only once" in gabctl("eval", "-", "-m", MOE, "-m", WIKI, stdin="ab", status=2).stderr
+
+
+def test_answers_are_scored_by_exact_match_and_think_where_the_expected_one_does(gabctl, tmp_path):
+    chains = [["<|assistant|>", b"No.", "<|end|>"], ["<think>", b"Hm.", "</think>", b" Yes.", "<|end|>"]]
+    model = models.scripted(tmp_path / "m.safetensors", chains)
+    expected = ["No.", "<think>Other words.</think>Yes.", "no.", "Yes."]
+    records = [{"question": "Is it?", "answer": answer} for answer in expected]
+    path = write_lines(tmp_path / "q.jsonl", [*records, {"question": "word " * 300, "answer": "No."}])
+    run = "eval", "--answers", path, "-m", model
+    result = gabctl(*run, "--json")
+    assert [result.json[key] for key in ("exact_match", "correct", "questions")] == [0.4, 2, 5]
+    assert "from question 5" in result.stderr
+    assert gabctl(*run, "--no-think", "--json").json["correct"] == 1
+    assert "40.0% ± 24.5%" in gabctl(*run, "--min-exact-match", 0.4).text
+    assert "below the limit" in gabctl(*run, "--min-exact-match", 0.5, status=1).stderr
