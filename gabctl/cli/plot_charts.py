@@ -7,6 +7,7 @@ import numpy as np
 
 from gabctl.cli import output
 from gabctl.errors import InputError
+from gabctl.installing import extra_command
 from gabctl.train.curves import Curve
 
 Runs: TypeAlias = dict[str, dict[str, Curve]]
@@ -37,7 +38,7 @@ def draw_picture(runs: Runs, against: str, file: BinaryIO, kind: str) -> None:
         from matplotlib.lines import Line2D
         from matplotlib.ticker import EngFormatter
     except ImportError:
-        raise InputError("a picture needs Matplotlib. Install gabctl[plot], or leave out -o to draw here.") from None
+        raise InputError(f"a picture needs Matplotlib. Leave out -o, or run: {extra_command('plot')}") from None
 
     panels = list(_panels(runs, POINTS))
     rows = (len(panels) + 1) // 2

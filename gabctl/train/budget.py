@@ -16,6 +16,7 @@ from gabctl.train.optimizers import Shapes, make_optimizer
 
 _PROGRAM_BYTES = 600e6  # Python, the compiler and the kernels' scratch space
 _METRICS_LINE_BYTES = 300
+_BITS = {"f32": 32, "f16": 16, "bf16": 16, "q8": 8.5, "q4": 4.5}
 _CGROUP_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -49,7 +50,8 @@ def estimate(job: Job) -> Budget:
     model, trained = 4 * count_parameters(job.config), _float32_bytes(shapes)
     optimizer = sum(map(_float32_bytes, make_optimizer(job.recipe.optimizer).state_shapes(shapes).values()))
     adapters = trained if job.recipe.lora.rank else 0
-    frozen = model // (2 if settings.precision == "bf16" else 1) if adapters else 0
+    stored_bits = _BITS[job.base.dtype if job.base else "f32"]
+    frozen = int(model * min(stored_bits, _BITS[settings.precision]) / 32) if adapters else 0
     # An old checkpoint goes only after the next is whole, and the final model takes the room of that extra one.
     disk = (settings.keep_checkpoints + 1) * (model + adapters + optimizer) + settings.keep_best * trained
     disk += settings.steps * (_METRICS_LINE_BYTES + 8 * job.config.experts)
@@ -77,18 +79,21 @@ def memory_shortfall(job: Job, local_workers: int) -> str | None:
     budget, available = estimate(job), memory_available()
     if budget.memory * local_workers <= available:
         return None
+    settings, longest = job.recipe.train, max(stage.context for stage in job.stages)
+    inherited = job.identity.kind == "finetune" or bool(settings.start)
+    ways = []
     if budget.memory <= available:
-        advice = "Each worker holds its own copy, so lower --workers."
+        ways.append("Each worker holds its own copy, so lower --workers.")
     elif budget.memory - budget.activations < available:
-        longest = max(stage.context for stage in job.stages)
-        advice = f"Lower train.{'micro_tokens' if job.recipe.train.micro_tokens > longest else 'context_schedule'}."
-    else:
-        advice = "Lower lora.rank." if job.recipe.lora.rank else "Lower model.experts, model.layers or model.dim."
-    if job.recipe.train.start and not job.recipe.lora.rank:
-        advice = advice.replace("Lower model.experts, model.layers or model.dim.", "The weights alone are too many.")
-        advice += " The `lora` recipe, or --set lora.rank=16, trains a model in far less."
+        ways.append(f"Lower train.{'micro_tokens' if settings.micro_tokens > longest else 'context_schedule'}.")
+    elif job.recipe.lora.rank:
+        ways.append("Lower lora.rank, or start from a model made smaller with `gabctl convert --dtype q8`.")
+    elif not inherited:
+        ways.append("Lower model.experts, model.layers or model.dim.")
+    if inherited and not job.recipe.lora.rank:
+        ways.append("The `lora` recipe, or --set lora.rank=16, takes far less.")
     needed = _gigabytes(budget.memory * local_workers)
-    return f"this run needs about {needed} of memory, and {_gigabytes(available)} is available. {advice}"
+    return f"this run needs about {needed} of memory, and {_gigabytes(available)} is available. {' '.join(ways)}"
 
 
 def disk_shortfall(job: Job, folder: Path, held: int) -> str | None:

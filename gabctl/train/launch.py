@@ -49,7 +49,7 @@ def join(backend: str, seconds: int = _JOIN_SECONDS) -> Team:
             faulthandler.cancel_dump_traceback_later()
 
 
-def _free_addresses(count: int) -> list[list[str]]:
+def free_addresses(count: int) -> list[list[str]]:
     with ExitStack() as stack:
         listeners = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
         return [[f"127.0.0.1:{listener.getsockname()[1]}"] for listener in listeners]
@@ -69,7 +69,7 @@ def local_team(count: int, arguments: Sequence[str]) -> Iterator[Team]:
     command = [sys.executable, "-m", "gabctl", arguments[0], f"--threads={threads.count()}", *arguments[1:]]
     with ExitStack() as stack:
         hostfile = stack.enter_context(tempfile.NamedTemporaryFile("w", suffix=".json"))
-        json.dump(_free_addresses(count), hostfile)
+        json.dump(free_addresses(count), hostfile)
         hostfile.flush()
         followers = []
         for rank in range(1, count):

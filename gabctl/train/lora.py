@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-import mlx.core as mx
 import numpy as np
 
 from gabctl import ops
@@ -32,7 +31,7 @@ def initial_adapters(shapes: Shapes, seed: int) -> ops.Tree:
     random, adapters = np.random.default_rng(seed), {}
     for name, shape in shapes.items():
         bound = shape[-1] ** -0.5 if name.endswith(".reduce") else 0
-        adapters[name] = mx.array(random.uniform(-bound, bound, shape).astype(np.float32))
+        adapters[name] = ops.own(random.uniform(-bound, bound, shape).astype(np.float32))
     return adapters
 
 

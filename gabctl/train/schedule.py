@@ -39,7 +39,8 @@ class Stage(NamedTuple):
 def stages(settings: TrainSettings, steps: int) -> list[Stage]:
     """The shapes of a run of this length. A step holds as many whole rows as fit, and one at least."""
     # A share is read as the decimal that was typed, so that 0.7 of 10 steps is exactly 7.
-    firsts = [1 + math.ceil(Fraction(str(share)) * steps) for share, _ in settings.context_schedule]
+    # Rounding down lets even the shortest run end at its last context.
+    firsts = [1 + int(Fraction(str(share)) * steps) for share, _ in settings.context_schedule]
     return [
         Stage(range(first, end), context, max(1, settings.tokens_per_step // context))
         for first, end, (_, context) in zip(firsts, [*firsts[1:], steps + 1], settings.context_schedule, strict=True)

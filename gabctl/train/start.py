@@ -3,7 +3,6 @@
 import zlib
 
 import mlx.core as mx
-import numpy as np
 
 from gabctl import ops
 from gabctl.formats import StoredModel
@@ -13,7 +12,7 @@ from gabctl.formats.stored import parts
 
 def trainable(weight: ops.Stored) -> mx.array:
     """A float32 copy that training may change."""
-    copy = mx.array(np.ascontiguousarray(ops.to_float32(weight)))
+    copy = ops.own(ops.to_float32(weight))
     for part in weight if isinstance(weight, tuple) else (weight,):
         release(part)
     return copy

@@ -128,4 +128,4 @@ class Team:
         """Replace each float32 array by the leader's."""
         if self.size > 1:
             for name in sorted(tree):
-                tree[name] = mx.array(self._from_leader(ops.view(tree[name]).view(np.int32)).view(np.float32))
+                tree[name] = ops.own(self._from_leader(ops.view(tree[name]).view(np.int32)).view(np.float32))
