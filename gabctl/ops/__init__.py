@@ -24,6 +24,7 @@ from gabctl.ops.definitions.attention import attention, copy_cache, decoder
 from gabctl.ops.definitions.cross_entropy import cross_entropy
 from gabctl.ops.definitions.feed_forward import feed_forward, mixture
 from gabctl.ops.definitions.linear import embed, linear, matmul, place
+from gabctl.ops.definitions.muon import MuonStep, muon
 from gabctl.ops.definitions.norm import norm
 from gabctl.ops.definitions.sampling import Draw, sample
 from gabctl.ops.definitions.training import accumulator, adamw, squared_norm

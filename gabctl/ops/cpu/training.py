@@ -19,7 +19,7 @@ from gabctl.ops.definitions.training import Objective
 _EACH = 1 << 16  # elements in a part: fixed, so that sums come out the same for any number of threads
 
 
-def _writable(tree: Tree) -> dict[str, np.ndarray]:
+def writable(tree: Tree) -> dict[str, np.ndarray]:
     mx.eval(tree)
     views = {name: np.asarray(array) for name, array in tree.items()}
     if wrong := [name for name, view in views.items() if not view.flags.c_contiguous or view.dtype != np.float32]:
@@ -31,7 +31,7 @@ def accumulator(objective: Objective) -> Callable[..., tuple[Tree, Tree]]:
     arena = Arena()
 
     def add(weights: Tree, totals: Tree, *inputs: Any) -> tuple[Tree, Tree]:
-        values, sums = _writable(weights), _writable(totals)
+        values, sums = writable(weights), writable(totals)
         trained = {name: Trained(values[name], sums[name]) for name in weights}
 
         def traced(anchor: mx.array) -> tuple[mx.array, Tree]:
@@ -61,7 +61,7 @@ def _squares(part: int, scratch: Bytes, values: F32, size: int, out: F32) -> Non
 def squared_norm(tree: Tree) -> float:
     sums = []
     with program():
-        for values in _writable(tree).values():
+        for values in writable(tree).values():
             sums.append(np.empty(pieces(values.size, _EACH), np.float32))
             _squares(len(sums[-1]), values, values.size, sums[-1], wait=False)
     return float(np.concatenate(sums).sum(dtype=np.float64))
@@ -85,7 +85,7 @@ def _adamw(
 
 
 def adamw(weights: Tree, totals: Tree, first: Tree, second: Tree, step: AdamWStep) -> tuple[Tree, Tree, Tree, Tree]:
-    trees, coefficients = [_writable(tree) for tree in (weights, totals, first, second)], step.coefficients()
+    trees, coefficients = [writable(tree) for tree in (weights, totals, first, second)], step.coefficients()
     with program():
         for name, weight in trees[0].items():
             _adamw(pieces(weight.size, _EACH), *(tree[name] for tree in trees), weight.size, *coefficients, wait=False)

@@ -1,0 +1,53 @@
+"""Muon: momentum whose singular values are all brought near 1, for each matrix of a stack on its own."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from gabctl.ops.arguments import Tree
+from gabctl.ops.backend import operation
+from gabctl.ops.definitions.linear import matmul
+from gabctl.ops.weights import Precision
+
+# Each round maps a singular value x to ax + bx³ + cx⁵.
+ROUNDS = [(3.4445, -4.775, 2.0315)] * 4
+TINY = 1e-30  # under a trace, so that a matrix without gradients does not move
+
+
+@dataclass(frozen=True)
+class MuonStep:
+    """Every matrix's momentum takes in its gradient, and those that are `due` move."""
+
+    due: Collection[str]
+    size: float  # the root mean square of a matrix's change, if its momentum has full rank
+    decay: float  # what a weight is multiplied by as it moves
+    momentum: float
+    gradient_scale: float  # what clipping multiplies the gradients by
+    precision: Precision
+
+
+def orthogonalized(x: mx.array, precision: Precision) -> mx.array:
+    """Newton–Schulz rounds on the shorter side of each matrix."""
+    wide = x.shape[-2] <= x.shape[-1]
+    for index, (a, b, c) in enumerate(ROUNDS):
+        gram = matmul(x, x, precision, flip_a=not wide, flip_b=wide)
+        square = matmul(gram, gram, precision)
+        # The trace is the sum of the singular values' fourth powers: a tighter bound than Frobenius's, and free.
+        scale = 1.0 if index else (mx.trace(square, axis1=-2, axis2=-1)[..., None, None] + TINY) ** -0.25
+        factor = scale * (a * mx.eye(gram.shape[-1]) + b * scale**2 * gram + c * scale**4 * square)
+        x = matmul(factor, x, precision) if wide else matmul(x, factor, precision)
+    return x
+
+
+@operation
+def muon(weights: Tree, totals: Tree, momenta: Tree, step: MuonStep) -> tuple[Tree, Tree, Tree]:
+    """The weights and momenta after one update, with the totals back at zero; in the order of the arguments."""
+    weights, momenta = dict(weights), dict(momenta)
+    for name, weight in weights.items():
+        gradient = totals[name] * step.gradient_scale
+        momenta[name] = step.momentum * momenta[name] + gradient
+        if name in step.due:
+            direction = orthogonalized(step.momentum * momenta[name] + gradient, step.precision)  # Nesterov's
+            weights[name] = step.decay * weight - step.size * max(weight.shape[-2:]) ** 0.5 * direction
+    return weights, {name: mx.zeros_like(weight) for name, weight in weights.items()}, momenta
