@@ -71,8 +71,7 @@ def _write_twin(path: Path, config: ModelConfig, dtype: str) -> None:
     partial.replace(path)
 
 
-def running(config: ModelConfig, dtype: str, depth: int, pieces: int, piece: int, flash: bool) -> Measure:
-    """The rate of `pieces` calls of `piece` tokens each, after `depth` tokens."""
+def _context(config: ModelConfig, dtype: str, flash: bool, sequences: int = 1, unified: bool = False) -> object:
     import llama_cpp as llama
 
     llama.llama_backend_init()
@@ -85,7 +84,15 @@ def running(config: ModelConfig, dtype: str, depth: int, pieces: int, piece: int
     settings.n_threads = settings.n_threads_batch = threads.count()
     settings.flash_attn_type = int(flash)
     settings.no_perf = True
-    context = llama.llama_init_from_model(model, settings)
+    settings.n_seq_max, settings.kv_unified = sequences, unified
+    return llama.llama_init_from_model(model, settings)
+
+
+def running(config: ModelConfig, dtype: str, depth: int, pieces: int, piece: int, flash: bool) -> Measure:
+    """The rate of `pieces` calls of `piece` tokens each, after `depth` tokens."""
+    import llama_cpp as llama
+
+    context = _context(config, dtype, flash)
 
     def feed(ids: np.ndarray) -> None:
         batch = llama.llama_batch_get_one(ids.ctypes.data_as(ctypes.POINTER(ctypes.c_int32)), len(ids))
@@ -100,6 +107,33 @@ def running(config: ModelConfig, dtype: str, depth: int, pieces: int, piece: int
         llama.llama_memory_seq_rm(llama.llama_get_memory(context), 0, depth, -1)
         text = next(texts)
         return text.size / seconds(lambda: [feed(ids) for ids in text])
+
+    measure()
+    return measure
+
+
+def batched(config: ModelConfig, dtype: str, sequences: int, steps: int, flash: bool, unified: bool) -> Measure:
+    """The rate of `steps` calls with one token for each of several new sequences, as in llama-batched-bench."""
+    import llama_cpp as llama
+
+    context = _context(config, dtype, flash, sequences, unified)
+    batch = llama.llama_batch_init(sequences, 0, 1)
+    batch.n_tokens = sequences
+    texts = random_ids(config, steps, sequences)
+
+    def decode(text: np.ndarray) -> None:
+        for position, ids in enumerate(text.tolist()):
+            for row, token in enumerate(ids):
+                batch.token[row], batch.pos[row], batch.logits[row] = token, position, True
+                batch.n_seq_id[row], batch.seq_id[row][0] = 1, row
+            if llama.llama_decode(context, batch):
+                raise RuntimeError("llama.cpp could not decode")
+            llama.llama_synchronize(context)
+
+    def measure() -> float:
+        llama.llama_memory_clear(llama.llama_get_memory(context), False)
+        text = next(texts)
+        return text.size / seconds(lambda: decode(text))
 
     measure()
     return measure
