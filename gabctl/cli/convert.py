@@ -47,10 +47,11 @@ def convert(
     from gabctl import formats
 
     target = to or formats.target_of(destination)
+    vocabulary_file = None if vocabulary is None else formats.vocabulary_source(vocabulary, output.progress)
     file = formats.open_model_file(
         formats.find_model(source, output.progress),
         config=formats.read_config(config) if config else None,
-        vocabulary=None if vocabulary is None else formats.find_vocabulary(vocabulary, output.progress),
+        vocabulary=formats.find_vocabulary(vocabulary_file) if vocabulary_file else None,
         router=router,
     )
     result = formats.convert(
@@ -60,7 +61,7 @@ def convert(
         dtype=dtype,
         router=router if router and file.format != "flat" else "before",
         force=force,
-        other_inputs=[Path(path) for path in (config, vocabulary) if path],
+        other_inputs=filter(None, [config, vocabulary_file]),
         progress=output.progress,
     )
     size = (destination / "model.safetensors" if to else destination).stat().st_size

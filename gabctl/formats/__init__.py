@@ -12,6 +12,7 @@ from gabctl.formats.loading import (
     load_model,
     open_model_file,
     read_model,
+    vocabulary_source,
 )
 from gabctl.formats.runs import checkpoints, is_run, run_data, run_model, run_of
 from gabctl.formats.safetensors import write_safetensors

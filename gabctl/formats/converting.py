@@ -15,9 +15,9 @@ from gabctl.formats.configs import NoConfigError
 from gabctl.formats.flat import record_path, write_flat
 from gabctl.formats.loading import open_model_file
 from gabctl.formats.mapping import Progress, no_progress, release, row_major
-from gabctl.formats.runs import MODEL_FILE, run_of, shareable_recipe
+from gabctl.formats.runs import MODEL_FILE, provenance_of
 from gabctl.formats.safetensors import file_arrays, write_safetensors
-from gabctl.formats.stored import ModelFile, Provenance, RouterPlace, StoredModel
+from gabctl.formats.stored import ModelFile, RouterPlace, StoredModel
 from gabctl.formats.transformers.export import check_export_folder, is_export, write_export
 
 log = logging.getLogger(__name__)
@@ -120,9 +120,7 @@ def convert(
         if file.is_dir():
             raise InputError(f"{file} is a folder. Name a file to write.")
 
-    stored = source.stored()
-    if run := run_of(source.files[0]):
-        stored = replace(stored, provenance=Provenance(shareable_recipe(run), stored.provenance.scores))
+    stored = replace(source.stored(), provenance=provenance_of(source))
     comparable = weights.is_file() and (target != "transformers" or is_export(destination))
     if not force and comparable and _is_there(weights, stored, dtype, router, progress):
         return Conversion(target, dtype or source.dtype, written=False)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from gabctl.formats.runs import provenance_of
 from gabctl.formats.safetensors import layouts
 from gabctl.formats.stored import ModelFile
 from gabctl.model import ModelConfig, count_parameters, tensors
@@ -21,7 +22,7 @@ def cache_bytes(config: ModelConfig, dtype: str) -> int:
 
 
 def describe_model(file: ModelFile) -> dict[str, Any]:
-    config, vocabulary = file.config, file.vocabulary
+    config, vocabulary, scores = file.config, file.vocabulary, provenance_of(file).scores
     return {
         "kind": "model",
         "path": str(file.files[0]),
@@ -48,5 +49,5 @@ def describe_model(file: ModelFile) -> dict[str, Any]:
         "memory_bytes_by_dtype": {
             dtype: weight_bytes(config, dtype) + cache_bytes(config, dtype) for dtype in ("f32", "bf16", "q8", "q4")
         },
-        **{name: file.provenance.scores.get(name) for name in ("step", "tokens", "val_loss")},
+        **{name: scores.get(name) for name in ("step", "tokens", "val_loss")},
     }

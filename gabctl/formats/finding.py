@@ -32,7 +32,8 @@ def is_hub_name(name: str | Path) -> bool:
     """Whether to ask the Hub. What looks like a mistyped path is never sent there."""
     path = Path(name)
     return (
-        bool(hub.NAME.fullmatch(str(name)))
+        isinstance(name, str)
+        and bool(hub.NAME.fullmatch(name))
         and not Path(path.parts[0]).exists()
         and path.parts[0] not in (_RUNS.name, "data")
         and path.suffix.lower() not in _FILE_SUFFIXES
@@ -50,12 +51,12 @@ def _named(name: str | Path, progress: Progress) -> Path:
         )
     if not path.is_dir():
         return path
-    if (path / "config.json").exists() and (path / "tokenizer_config.json").exists():
-        read_config(path / "config.json")  # say that it is another architecture, whatever files it keeps
     if model := _in_folder(path):
         return model
     if is_run(path):
         raise InputError(f"the run {path} has not saved a checkpoint yet. Let it train for longer.")
+    if (path / "config.json").exists():
+        read_config(path / "config.json")  # another architecture is the likelier cause
     raise InputError(f"{path} holds no .safetensors, .weights, .checkpoint or pytorch_model.bin. Check the path.")
 
 

@@ -4,7 +4,7 @@ import logging
 import mmap
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from math import prod
 from pathlib import Path
 from typing import NamedTuple, get_args
@@ -17,7 +17,7 @@ from gabctl.files import write_whole
 from gabctl.formats.configs import ForeignModelError, NoConfigError, read_config, read_json
 from gabctl.formats.mapping import Progress, map_file, no_progress, release, write_arrays
 from gabctl.formats.record import Record, parse_record, record_text
-from gabctl.formats.stored import Heads, ModelFile, RouterPlace, StoredModel, cast_releasing, expert_part
+from gabctl.formats.stored import Heads, ModelFile, Pieces, RouterPlace, StoredModel, cast_releasing, expert_part
 from gabctl.model import GAB_1B, GAB_100M, ModelConfig, count_parameters, tensors
 from gabctl.model.tensors import EMBEDDING
 
@@ -129,6 +129,19 @@ def _bare_config(path: Path, size: int) -> tuple[ModelConfig, Path | None]:
     return published, None
 
 
+def _pieces(path: Path, data: mmap.mmap, config: ModelConfig, router: RouterPlace | None) -> Pieces:
+    found = defaultdict(list)
+    for slot in _slots(config, router or (_find_router(path, config) if config.experts else "before")):
+        found[slot.name].append(slot.read(data))
+    pieces: Pieces = {}
+    for name, tensor in tensors(config).items():
+        if tensor.role == "attention":
+            pieces[name] = Heads(found[name], _head_axis(name))
+        else:
+            pieces[name] = tuple(found[name]) if tensor.stacked else found[name][0]
+    return pieces
+
+
 def open_flat(path: Path, config: ModelConfig | None, router: RouterPlace | None) -> ModelFile:
     data, record, described_by = map_file(path), Record(), None
     if record_path(path).exists():
@@ -146,19 +159,10 @@ def open_flat(path: Path, config: ModelConfig | None, router: RouterPlace | None
             f"{path} has {len(data):,} bytes, but {named} needs {flat_size(config):,}. "
             "Either the file is cut off, and must be downloaded again, or the config is another model's."
         )
-    router = (router or record.router or _find_router(path, config)) if config.experts else None
-
-    found = defaultdict(list)
-    for slot in _slots(config, router or "before"):
-        found[slot.name].append(slot.read(data))
-    pieces: dict[str, ops.Stored | Heads] = {}
-    for name, tensor in tensors(config).items():
-        if tensor.role == "attention":
-            pieces[name] = Heads(found[name], _head_axis(name))
-        else:
-            pieces[name] = tuple(found[name]) if tensor.stacked else found[name][0]
+    router = (router or record.router) if config.experts else None
+    pieces = partial(_pieces, path, data, config, router)
     files = (path, described_by) if described_by else (path,)
-    return ModelFile("flat", files, config, pieces, record.vocabulary, record.provenance, router)
+    return ModelFile("flat", files, config, "f32", pieces, record.vocabulary, record.provenance, router)
 
 
 def _placed(stored: StoredModel, router: RouterPlace) -> Iterator[tuple[int, np.ndarray]]:

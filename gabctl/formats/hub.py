@@ -9,7 +9,7 @@ from typing import Any
 
 from gabctl.errors import GabError, InputError
 from gabctl.formats.choosing import choose_weights
-from gabctl.formats.configs import read_config
+from gabctl.formats.configs import parse_config, read_json
 from gabctl.formats.mapping import Progress
 from gabctl.formats.safetensors import INDEX_SUFFIX, shard_names
 
@@ -44,7 +44,7 @@ def cached(name: str, *, vocabulary_only: bool = False) -> Path | None:
 
 def _bar_class(advance: Callable[[int], None]) -> Any:
     """The client reports to a tqdm class; this one draws nothing and passes the bytes on."""
-    from tqdm import tqdm
+    from huggingface_hub.utils import tqdm
 
     class Bar(tqdm):
         def __init__(self, *args: Any, **options: Any) -> None:
@@ -52,6 +52,11 @@ def _bar_class(advance: Callable[[int], None]) -> Any:
 
         def update(self, amount: Any = 1) -> None:
             advance(amount)
+
+        def update_transfer(self, *args: Any, **options: Any) -> None:
+            """Without these two, a Xet download opens a second bar and each byte counts twice."""
+
+        set_transfer_postfix_str = update_transfer
 
     return Bar
 
@@ -71,7 +76,8 @@ def _download(name: str, progress: Progress, vocabulary_only: bool) -> Path:
             return Path(hf_hub_download(repository, file, revision=info.sha, tqdm_class=_bar_class(advance)))
 
     if "config.json" in sizes:
-        read_config(get("config.json"))  # another architecture is refused before its weights are fetched
+        # Another architecture is refused before its weights are fetched.
+        parse_config(read_json(get("config.json")), f"config.json of {name} on the Hub")
     wanted = _wanted_file(list(sizes), name, vocabulary_only)
     if wanted is None:
         raise InputError(f"{name} on the Hub holds no weights that gabctl reads. Check the name.")
@@ -89,14 +95,15 @@ def _download(name: str, progress: Progress, vocabulary_only: bool) -> Path:
 
 def fetch(name: str, progress: Progress, *, vocabulary_only: bool = False) -> Path:
     """The weights of `owner/name[@revision]` in the Hub's cache, with their config and vocabulary beside them."""
-    import httpx2
     from huggingface_hub import errors
+    from huggingface_hub.utils import httpx
 
     try:
         return _download(name, progress, vocabulary_only)
     except errors.HFValidationError:
         raise InputError(f"{name} is no file or folder here, and no valid Hub name. Check the spelling.") from None
-    except (httpx2.HTTPError, errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError) as error:
+    except (httpx.HTTPError, ConnectionError, RuntimeError, errors.LocalEntryNotFoundError) as error:
+        # The middle two are how the client's Xet library fails.
         if path := cached(name, vocabulary_only=vocabulary_only):
             log.info(f"The Hub does not offer {name} now, so the cached copy is used.")
             return path

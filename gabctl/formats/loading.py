@@ -1,6 +1,7 @@
 """Reading a model in any format, and making it ready to run."""
 
 import logging
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -87,14 +88,26 @@ def _own_vocabulary(file: ModelFile) -> Vocabulary:
     return file.vocabulary
 
 
-def find_vocabulary(name: str | Path, progress: Progress = no_progress) -> Vocabulary:
-    """The vocabulary in a `vocab.json`, a folder that has one, or any model."""
+def vocabulary_source(name: str | Path, progress: Progress = no_progress) -> Path:
+    """The file to take a vocabulary from: a `vocab.json`, or the weights of a model."""
     path = hub.fetch(str(name), progress, vocabulary_only=True) if is_hub_name(name) else Path(name)
     if not path.exists():
         raise InputError(f"{name} does not exist. Name a vocab.json, which `gabctl train-bpe` makes, or a model.")
-    if path.is_dir() and (path / "vocab.json").exists() and not (path / "model.safetensors").exists():
-        path /= "vocab.json"
-    return read_vocabulary(path) if is_vocabulary_file(path) else _own_vocabulary(open_model_file(find_model(path)))
+    if not (path / "vocab.json").exists():
+        return find_model(path)
+    with suppress(InputError):  # the folder need not hold one usable model
+        weights = find_model(path)
+        if _open_weights(weights, None, None).vocabulary is not None:
+            return weights
+    return path / "vocab.json"
+
+
+def find_vocabulary(name: str | Path, progress: Progress = no_progress) -> Vocabulary:
+    """The vocabulary in a `vocab.json`, a folder that has one, or any model."""
+    path = vocabulary_source(name, progress)
+    if is_vocabulary_file(path):
+        return read_vocabulary(path)
+    return _own_vocabulary(open_model_file(path))
 
 
 def _runnable(part: ops.Part, dtype: ops.Dtype | None) -> ops.Part:

@@ -20,6 +20,7 @@ from gabctl.errors import InputError
 Progress: TypeAlias = Callable[[str, int, str], AbstractContextManager[Callable[[int], None]]]
 
 _STRIP = 16  # columns of float32 in a cache line
+_MAPPED_AT_ONCE = 2 << 20  # touching one byte can map the whole huge page around it
 _WRITES_IN_FLIGHT = 3
 
 
@@ -52,8 +53,8 @@ def release(part: ops.Part) -> None:
         if isinstance(owner, mmap.mmap) and array.size:
             origin = np.frombuffer(owner, np.uint8).ctypes.data
             start, stop = (address - origin for address in np.lib.array_utils.byte_bounds(array))
-            start -= start % mmap.PAGESIZE
-            owner.madvise(mmap.MADV_DONTNEED, start, stop - start)
+            start, stop = start - start % _MAPPED_AT_ONCE, stop + -stop % _MAPPED_AT_ONCE
+            owner.madvise(mmap.MADV_DONTNEED, start, min(stop, len(owner)) - start)
 
 
 def row_major(array: np.ndarray) -> np.ndarray:

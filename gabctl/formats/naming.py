@@ -10,7 +10,7 @@ import numpy as np
 
 from gabctl import ops
 from gabctl.errors import InputError
-from gabctl.formats.stored import Heads, file_name
+from gabctl.formats.stored import Heads, Pieces, file_name
 from gabctl.model import ModelConfig, Tensor, tensors
 from gabctl.model.tensors import EMBEDDING, OUTPUT
 
@@ -128,7 +128,7 @@ def _whole(source: Path, name: str, tensor: Tensor, found: dict[int | None, ops.
     return parts if tensor.stacked else Heads([np.asarray(part) for part in parts], 0)
 
 
-def place_tensors(source: Path, config: ModelConfig, named: Mapping[str, ops.Part]) -> dict[str, ops.Stored | Heads]:
+def place_tensors(source: Path, config: ModelConfig, named: Mapping[str, ops.Part]) -> Pieces:
     """The model's tensors from a file's, in whichever of the three namings its embedding shows."""
     namings = {CHECKPOINT_EMBEDDING: _checkpoint_place, _WIKIGPT_EMBEDDING: _wikigpt_place}
     place = next((naming for sign, naming in namings.items() if sign in named), _gab_place)

@@ -2,10 +2,15 @@
 
 import re
 import tomllib
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from gabctl.errors import InputError
+from gabctl.formats.stored import ModelFile, Provenance
 
 MODEL_FILE = "model.safetensors"
 _ABSOLUTE_FOLDERS = re.compile(r'(?<=")/(?:[^"\\\n]|\\.)*/')
@@ -18,7 +23,11 @@ def is_run(folder: Path) -> bool:
 def checkpoints(run: Path) -> list[Path]:
     """The run's checkpoint folders, oldest first."""
     folders = [path for path in (run / "checkpoints").glob("step-*") if re.fullmatch(r"step-[0-9]+", path.name)]
-    return sorted(folders, key=lambda folder: int(folder.name.removeprefix("step-")))
+    return sorted(folders, key=_step)
+
+
+def _step(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step-"))
 
 
 def run_model(run: Path) -> Path | None:
@@ -56,6 +65,35 @@ def run_data(run: Path) -> list[Path]:
     raise InputError(f"{run / 'recipe.toml'} names no data. Give the data on the command line.")
 
 
-def shareable_recipe(run: Path) -> str:
-    """The recipe as it may travel with a model: paths keep only their last name."""
-    return _ABSOLUTE_FOLDERS.sub("", _recipe_text(run))
+class _Evaluation(msgspec.Struct):
+    step: int
+    tokens: int
+    val_loss: float
+
+
+def _evaluations(run: Path) -> Iterator[_Evaluation]:
+    with suppress(FileNotFoundError), (run / "metrics.jsonl").open("rb") as file:
+        for line in file:
+            if b'"val_loss"' in line:
+                with suppress(ValueError, RecursionError, msgspec.DecodeError):  # unfinished, or not a finite loss
+                    yield msgspec.json.decode(line, type=_Evaluation)
+
+
+def _scores(run: Path, folder: Path) -> dict[str, int | float]:
+    """What was measured on the very weights in `folder`."""
+    measured = list(_evaluations(run))
+    if folder != run:
+        measured = [evaluation for evaluation in measured if evaluation.step == _step(folder)]
+    else:
+        match run_recipe(run):
+            case {"train": {"keep_best": True}} if measured:
+                measured = [min(measured, key=lambda evaluation: evaluation.val_loss)]
+    return msgspec.structs.asdict(measured[-1]) if measured else {}
+
+
+def provenance_of(file: ModelFile) -> Provenance:
+    """How a model was trained. This travels with it, so the paths in a recipe keep only their last name."""
+    run = run_of(file.files[0])
+    if run is None:
+        return file.provenance
+    return Provenance(_ABSOLUTE_FOLDERS.sub("", _recipe_text(run)), _scores(run, file.files[0].absolute().parent))

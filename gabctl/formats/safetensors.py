@@ -1,6 +1,7 @@
 """Models in safetensors: the published file, its shards, gabctl's own, and the author's `.checkpoint`."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -87,7 +88,7 @@ def _open_checkpoint(
             raise InputError(f"{path} is a checkpoint without its config or first block. Save or copy it again.")
         config = checkpoint_config(metadata["config"], bias.size, path)
     turned = {name: array if name == CHECKPOINT_EMBEDDING else array.T for name, array in arrays.items()}
-    return ModelFile("checkpoint", (path,), config, place_tensors(path, config, turned))
+    return ModelFile.of("checkpoint", (path,), config, place_tensors(path, config, turned))
 
 
 def open_safetensors(path: Path, config: ModelConfig | None) -> ModelFile:
@@ -107,7 +108,8 @@ def open_safetensors(path: Path, config: ModelConfig | None) -> ModelFile:
         config = config_beside(path)
         files.append(path.with_name("config.json"))
     pieces = place_tensors(path, config, _gather_quantized(path, arrays))
-    return ModelFile("safetensors", tuple(files), config, pieces, record.vocabulary, record.provenance)
+    file = ModelFile.of("safetensors", files, config, pieces)
+    return replace(file, vocabulary=record.vocabulary, provenance=record.provenance)
 
 
 def layouts(name: str, shape: tuple[int, ...], dtype: str) -> dict[str, Layout]:

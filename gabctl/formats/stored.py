@@ -1,6 +1,6 @@
 """A model as its file holds it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, TypeAlias
@@ -56,6 +56,9 @@ class Heads:
         return whole
 
 
+Pieces: TypeAlias = dict[str, ops.Stored | Heads]
+
+
 @dataclass(frozen=True)
 class ModelFile:
     """What a file's header tells. No weight is read before `stored`."""
@@ -63,21 +66,22 @@ class ModelFile:
     format: str
     files: tuple[Path, ...]  # the weights first, then whatever else described them
     config: ModelConfig
-    pieces: dict[str, ops.Stored | Heads]
+    dtype: str
+    pieces: Callable[[], Pieces]
     vocabulary: Vocabulary | None = None
     provenance: Provenance = field(default_factory=Provenance)
-    router: RouterPlace | None = None
+    router: RouterPlace | None = None  # in a flat mixture, if that is known without looking at its weights
 
-    @property
-    def dtype(self) -> str:
-        embedding = self.pieces[EMBEDDING]
+    @classmethod
+    def of(cls, format: str, files: Iterable[Path], config: ModelConfig, pieces: Pieces) -> "ModelFile":
+        embedding = pieces[EMBEDDING]
         assert not isinstance(embedding, Heads)
-        return ops.dtype_of(embedding)
+        return cls(format, tuple(files), config, ops.dtype_of(embedding), lambda: pieces)
 
     def stored(self) -> StoredModel:
-        weights = {}
+        weights, pieces = {}, self.pieces()
         for name, tensor in tensors(self.config).items():
-            piece = self.pieces[name]
+            piece = pieces[name]
             weight = piece.joined() if isinstance(piece, Heads) else piece
             weights[name] = weight if tensor.is_matrix else ops.cast(weight, "f32")
         return StoredModel(self.config, weights, self.vocabulary, self.provenance)

@@ -3,6 +3,7 @@
 import io
 import mmap
 import pickle
+import pickletools
 import struct
 import zipfile
 from collections import OrderedDict
@@ -45,6 +46,9 @@ class _Tensor(NamedTuple):
 
 class _Unpickler(pickle.Unpickler):
     def __init__(self, path: Path, data: bytes) -> None:
+        # The unpickler grows its memo to any index that it meets, so one wrong byte could take all the memory.
+        if any("PUT" in step.name and int(index or 0) > len(data) for step, index, _ in pickletools.genops(data)):
+            raise ValueError("its pickle refers to more objects than it has bytes")
         super().__init__(io.BytesIO(data))
         self.path = path
 
@@ -113,7 +117,6 @@ def read_torch_zip(path: Path) -> dict[str, np.ndarray]:
 
 
 def open_torch_zip(path: Path, config: ModelConfig | None) -> ModelFile:
-    arrays = read_torch_zip(path)
     files = (path,) if config else (path, path.with_name("config.json"))
     config = config or config_beside(path)
-    return ModelFile("pytorch", files, config, place_tensors(path, config, arrays))
+    return ModelFile.of("pytorch", files, config, place_tensors(path, config, read_torch_zip(path)))

@@ -1,1 +1,1 @@
-"""The export to Transformers. `configuration_gab` and `modeling_gab` are copied into it; gabctl never imports them."""
+"""The export to Transformers. The `*_gab` modules are copied into it; gabctl never imports them."""

@@ -73,7 +73,7 @@ A {kind} language model, exported by gabctl {__version__}. The architecture is b
 
 ## Use
 
-It needs `torch` and `transformers>=5.27`. `trust_remote_code` runs the two Python files in this folder.
+It needs `torch` and `transformers>=5.27`. `trust_remote_code` runs the Python files in this folder.
 
 ```python
 from transformers import AutoModelForCausalLM, AutoTokenizer

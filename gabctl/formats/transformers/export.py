@@ -22,7 +22,7 @@ from gabctl.formats.transformers.tokenizer import pad_id, tokenizer_config, toke
 from gabctl.tokenizer import END_OF_TEXT
 from gabctl.tokenizer.chat import END
 
-_CODE = "configuration_gab.py", "modeling_gab.py"
+_CODE = "configuration_gab.py", "modeling_gab.py", "tokenization_gab.py"
 _SETTINGS = "config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"
 _FILES = (*_CODE, *_SETTINGS, "vocab.json", "README.md", MODEL_FILE)
 _MARK = "gabctl_export_version"

@@ -13,7 +13,6 @@ from gabctl.tokenizer.letters import LETTERS
 # the normalizer, which runs after that matching, takes it out again.
 _ESCAPE = "\ufdd0"
 _PAD_MARKERS = "<|pad|>", END_OF_TEXT, END
-_PAD_CHARACTER = 0
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
 # The byte-level alphabet of Tokenizers: a visible Latin-1 byte stands for itself, and the rest move up to U+0100.
 _HIDDEN_BYTES = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
@@ -95,14 +94,12 @@ def _byte_pairs(vocabulary: BytePairs) -> dict[str, Any]:
 def _characters(vocabulary: Vocabulary) -> dict[str, Any]:
     ids = {token.decode(): id for id, token in enumerate(vocabulary.tokens)}
     model = {"type": "BPE", "vocab": ids, "merges": [], "unk_token": "\n", "fuse_unk": False}
-    # Unless the padding character is listed as ordinary, Transformers makes it special and drops it in decoding.
-    padding = _added(_PAD_CHARACTER, vocabulary.tokens[_PAD_CHARACTER].decode(), special=False)
-    return {"added_tokens": [padding], "decoder": {"type": "Fuse"}, "model": model}
+    return {"added_tokens": [], "decoder": {"type": "Fuse"}, "model": model}
 
 
 def pad_id(vocabulary: Vocabulary) -> int | None:
     if not isinstance(vocabulary, BytePairs):
-        return _PAD_CHARACTER
+        return 0
     return next((id for marker in _PAD_MARKERS if (id := vocabulary.marker(marker)) is not None), None)
 
 
@@ -121,6 +118,9 @@ def tokenizer_config(vocabulary: Vocabulary, context: int) -> dict[str, Any]:
         "padding_side": "left",
         "pad_token": None if (pad := pad_id(vocabulary)) is None else vocabulary.tokens[pad].decode(),
     }
+    if not isinstance(vocabulary, BytePairs):
+        name = "CharacterTokenizer"
+        config |= {"tokenizer_class": name, "auto_map": {"AutoTokenizer": [None, f"tokenization_gab.{name}"]}}
     if {USER, ASSISTANT, END} <= set(added):
         settings = f"{{%- set markers, escape = {json.dumps(added)}, {json.dumps(_ESCAPE)} -%}}\n"
         template = Path(__file__).with_name("chat_template.jinja").read_text("utf-8")

@@ -1,0 +1,11 @@
+"""The Transformers tokenizer of a character vocabulary, such as WikiGPT's. Gab's BPE needs no class of its own."""
+
+from typing import Any
+
+from transformers import PreTrainedTokenizerFast
+
+
+class CharacterTokenizer(PreTrainedTokenizerFast):
+    def decode(self, token_ids: Any, skip_special_tokens: bool = False, **kwargs: Any) -> Any:
+        """Nothing is skipped: the one special token, the padding, is also an ordinary character of the text."""
+        return super().decode(token_ids, skip_special_tokens=False, **kwargs)
