@@ -25,6 +25,7 @@ from gabctl.train.step import Trainer
 log = logging.getLogger(__name__)
 
 _STATE_FILE, _MANIFEST = "state.safetensors", "checksums.json"
+_ADAPTERS = "adapters"
 _READ_BYTES = 2**22
 
 
@@ -88,10 +89,6 @@ class Checkpoints:
         """Whether the run has come far enough to have one."""
         return bool(checkpoints(self._run.folder)) or self._run.model.exists()
 
-    def _beside_the_model(self, trainer: Trainer) -> dict[str, ops.Tree]:
-        """The trees that the model file does not hold."""
-        return trainer.state | ({"adapters": trainer.weights} if self._job.recipe.lora.rank else {})
-
     @contextmanager
     def _saving(self, what: str) -> Iterator[None]:
         try:
@@ -106,7 +103,7 @@ class Checkpoints:
     def save(self, trainer: Trainer, progress: Progress) -> None:
         folder = self._run.checkpoints / f"step-{progress.step:08d}"
         partial = folder.with_name(f".{folder.name}.partial")
-        trees = self._beside_the_model(trainer)
+        trees = trainer.state | ({_ADAPTERS: trainer.weights} if self._job.recipe.lora.rank else {})
         state = {f"{tree}/{name}": ops.view(array) for tree in trees for name, array in trees[tree].items()}
         with self._saving(f"step {progress.step:,}"):
             try:
@@ -144,17 +141,21 @@ class Checkpoints:
             "Restore one from a copy, or pass --restart to move the run aside and start again."
         )
 
-    def restore(self, trainer: Trainer) -> Progress:
-        """Fill the trainer from the newest sound checkpoint, one tensor at a time."""
+    def restore(self) -> tuple[ops.Tree, dict[str, ops.Tree], Progress]:
+        """The trained weights, the optimizer's state and the progress of the newest sound checkpoint."""
         checkpoint = self._newest_sound()
-        state, metadata = read_tensors(checkpoint / _STATE_FILE)
-        for prefix, tree in self._beside_the_model(trainer).items():
-            for name in tree:
-                tree[name] = trainable(state[f"{prefix}/{name}"])
-        if not self._job.recipe.lora.rank:
-            for name, weight in open_model_file(checkpoint / MODEL_FILE).stored().weights.items():
-                trainer.weights[name] = trainable(weight)
-        return msgspec.json.decode(metadata["progress"], type=Progress)
+        stored, metadata = read_tensors(checkpoint / _STATE_FILE)
+        trees: dict[str, dict[str, ops.Stored]] = {}
+        for key, array in stored.items():
+            tree, name = key.split("/")
+            trees.setdefault(tree, {})[name] = array
+        weights = trees.pop(_ADAPTERS, None) or open_model_file(checkpoint / MODEL_FILE).stored().weights
+        return (
+            # Sums over the weights must take them in the order of the first sitting.
+            {name: trainable(weights[name]) for name in self._job.trained_shapes},
+            {tree: {name: trainable(array) for name, array in trees[tree].items()} for tree in trees},
+            msgspec.json.decode(metadata["progress"], type=Progress),
+        )
 
     def _read_best(self) -> _Best | None:
         """It may be from after the checkpoint that the run resumed from. It was seen all the same."""

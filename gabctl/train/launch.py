@@ -37,7 +37,7 @@ def launcher_backend() -> str | None:
 
 
 def join(backend: str, seconds: int = _JOIN_SECONDS) -> Team:
-    log.info(f"Waiting for the other workers; this one gives up with status 1 after {seconds} s.")
+    log.info(f"Waiting up to {seconds} s for the other workers.")
     # MLX waits for its peers without a limit and holds the GIL, so only faulthandler's own thread can end the wait.
     with Path(os.devnull).open("w") as nowhere:
         faulthandler.dump_traceback_later(seconds, exit=True, file=nowhere)

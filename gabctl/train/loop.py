@@ -63,6 +63,8 @@ class Loop:
         finished = settled and progress.step == self.settings.steps
         if finished and (progress.skipped == progress.step or not math.isfinite(progress.val_loss or 0)):
             raise self._diverged("the loss is not finite at the end of the run")
+        if self._unsaved and self.run:
+            log.info(f"Saving step {progress.step:,}.")
         self._save()
         if finished and self.checkpoints:
             progress.val_loss = self.checkpoints.write_final_model(self.trainer.weights, progress)

@@ -90,17 +90,16 @@ def _check_resumable(record: tuple[Recipe, Identity], job: Job, sitting: Sitting
         )
 
 
-def _trainer(job: Job, team: Team, *, resumed: bool) -> Trainer:
-    checkup.require_right_numbers(job.recipe.train.precision)
+def _trainer(job: Job, team: Team, weights: ops.Tree, state: dict[str, ops.Tree] | None = None) -> Trainer:
     team.stall_seconds = job.recipe.train.stall_seconds
-    return Trainer(job.config, job.weights(blank=resumed), job.recipe, assemble=job.assemble(), team=team)
+    return Trainer(job.config, weights, job.recipe, state=state, assemble=job.assemble(), team=team)
 
 
 def _session(job: Job, trainer: Trainer, orders: _Orders, team: Team, run: Run | None) -> Session:
     progress = orders.progress
     assert progress
     if progress.step:
-        for tree in trainer.weights, *trainer.state.values():
+        for tree in trainer.weights, *(trainer.state[name] for name in sorted(trainer.state)):
             team.spread_tree(tree)
     trainer.updates = progress.updates
 
@@ -126,7 +125,8 @@ def _follow(request: Request, team: Team) -> Session:
     if orders.progress is None:
         return _finished(job, Progress(), team)
     budget.require(budget.memory_shortfall(job, 1))
-    return _session(job, _trainer(job, team, resumed=orders.progress.step > 0), orders, team, None)
+    checkup.require_right_numbers(job.recipe.train.precision)
+    return _session(job, _trainer(job, team, job.weights(blank=orders.progress.step > 0)), orders, team, None)
 
 
 def _announce(job: Job, workers: int) -> None:
@@ -167,11 +167,13 @@ def _lead(request: Request, sitting: Sitting, team: Team, stack: ExitStack) -> S
     if not existed:
         stack.enter_context(run.locked())
     _announce(job, team.size * sitting.workers)
+    checkup.require_right_numbers(job.recipe.train.precision)
     if sitting.workers > 1:
         team = stack.enter_context(launch.local_team(sitting.workers, sitting.worker_arguments))
     resumed = record is not None and checkpoints.expected()
-    trainer = _trainer(job, team, resumed=resumed)
-    orders.progress = progress = checkpoints.restore(trainer) if resumed else Progress()
+    log.info(f"{'Loading' if resumed else 'Setting up'} {job.trained_parameters:,} parameters to train.")
+    weights, state, progress = checkpoints.restore() if resumed else (job.weights(), None, Progress())
+    trainer, orders.progress = _trainer(job, team, weights, state), progress
 
     if sitting.restart and (aside := run.move_aside()):
         log.info(f"Moved the old run to {aside}.")

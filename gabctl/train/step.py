@@ -37,7 +37,7 @@ def _scored(batch: Batch) -> int:
 class Trainer:
     """Trains float32 `weights`, in place on a CPU, with the recipe's precision, optimizer and routing.
 
-    `assemble` makes the model's weights from the trained ones, where they are not the same.
+    `state` is the optimizer's, on a resume. `assemble` makes the model's weights from the trained ones, if they differ.
     """
 
     def __init__(
@@ -46,6 +46,7 @@ class Trainer:
         weights: ops.Tree,
         recipe: Recipe,
         *,
+        state: dict[str, ops.Tree] | None = None,
         assemble: Assemble = dict,
         team: Team | None = None,
     ) -> None:
@@ -53,7 +54,7 @@ class Trainer:
         self._assemble, self._team = assemble, team or Team()
         self._optimizer = make_optimizer(recipe.optimizer)
         shapes = {name: weight.shape for name, weight in weights.items()}
-        self.state = {name: zeros(tree) for name, tree in self._optimizer.state_shapes(shapes).items()}
+        self.state = state or {name: zeros(tree) for name, tree in self._optimizer.state_shapes(shapes).items()}
         self.updates = 0
         self._totals = zeros(shapes)
         self._add = ops.accumulator(self._objective)
