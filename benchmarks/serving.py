@@ -18,7 +18,7 @@ from benchmarks.harness import GABCTL, Contender, Figure, Measure, Row
 from benchmarks.models import model_file
 from gabctl.model import GAB_1B
 
-REPLY_TOKENS = 256
+REPLY_TOKENS = 128
 TURN_TOKENS = 100  # in each of the nine replies before the tenth
 CLIENTS, CLIENT_TOKENS = 16, 96
 
@@ -52,6 +52,8 @@ def _launch(*arguments: object) -> pexpect.spawn:
 
 
 def _warmed(measure: Measure) -> Measure:
+    """Enough tokens to reach every expert, so that no round waits for a page of the file."""
+    measure()
     measure()
     return measure
 
@@ -196,7 +198,7 @@ def rows() -> list[Row]:
                 Contender("gabctl", prepare),
                 bare,
                 setup,
-                rounds=9,
+                rounds=21,
             )
             for name, prepare in (("chat", chat_decoding), ("serve", serve_decoding))
         ),

@@ -111,7 +111,7 @@ class Reply:
             recent = [*self.prompt[-REPETITION_WINDOW:], *self.tokens[-REPETITION_WINDOW:]][-REPETITION_WINDOW:]
             repeated = np.fromiter(set(recent) - self._ends, np.int32)  # else earlier turns would discourage ending
         return ops.Draw(
-            settings.temperature,
+            float(settings.temperature),
             self._top_k,
             float(settings.top_p),
             float(settings.min_p),

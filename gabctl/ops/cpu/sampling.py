@@ -7,15 +7,19 @@ import mlx.core as mx
 import numpy as np
 
 from gabctl.jit import compiled
+from gabctl.ops.cpu.primitives import pointer
+from gabctl.ops.cpu.processor import LANES
+from gabctl.ops.cpu.vector import exp, lane_max, load, maximum, store, within
 from gabctl.ops.definitions.sampling import GREEDY_BELOW, Draw
 from gabctl.ops.weights import view
 
 _ABOVE_ONE = 0x3F800001  # as a float32's bits, which for positive numbers sort as the numbers do
+_FEW = 32  # a pass that packs costs as much as several that count, so it waits for this small a share
 
 
 def sample(logits: mx.array, size: int, draws: Sequence[Draw]) -> mx.array:
     rows = view(logits)
-    return mx.array([_choose(rows[row, :size], draw) for row, draw in enumerate(draws)], mx.int32)
+    return mx.array([_choose(np.ascontiguousarray(rows[row, :size]), draw) for row, draw in enumerate(draws)], mx.int32)
 
 
 def _choose(x: np.ndarray, draw: Draw) -> int:
@@ -25,58 +29,69 @@ def _choose(x: np.ndarray, draw: Draw) -> int:
         x[draw.repeated] = np.where(seen > 0, seen / draw.penalty, seen * draw.penalty)
     if draw.shifts is not None:
         x = x + draw.shifts
+    if draw.temperature >= GREEDY_BELOW:
+        return _pick(x, *draw[:5])
     likeliest = int(x.argmax())
-    if not math.isfinite(x[likeliest]):
-        return -1
-    if draw.temperature < GREEDY_BELOW:
-        return likeliest
-    weights = x - x[likeliest]
-    weights /= draw.temperature
-    np.exp(weights, out=weights)
-    return _pick(weights, weights.view(np.int32), draw.top_k, draw.top_p, draw.min_p, draw.uniform)
+    return likeliest if math.isfinite(x[likeliest]) else -1
 
 
-@compiled(fastmath=True)
-def _at_least(weights: np.ndarray, bits: np.ndarray, size: int, floor: np.int32) -> tuple[np.int32, np.float32]:
+@compiled
+def _weigh(x: np.ndarray, temperature: float) -> np.ndarray:
+    """Each token's probability over the likeliest one's."""
+    size, weights = len(x), np.empty(len(x), np.float32)
+    source, target = pointer(np.int64(x.ctypes.data), np.float32), pointer(np.int64(weights.ctypes.data), np.float32)
+    whole = size // LANES * LANES
+    peaks = within(load(source, whole, size), whole, 0, size, -np.inf)
+    for i in range(0, whole, LANES):
+        peaks = maximum(peaks, load(source, i))
+    highest, factor = lane_max(peaks), np.float32(1 / temperature)
+    for i in range(0, whole, LANES):
+        store(exp((load(source, i) - highest) * factor), target, i)
+    store(exp((load(source, whole, size) - highest) * factor), target, whole, size)
+    return weights
+
+
+@compiled(fastmath={"reassoc"})
+def _at_least(weights: np.ndarray, floor: np.float32) -> tuple[np.int32, np.float32]:
+    """How many weights reach the floor, and their sum."""
     count, mass = np.int32(0), np.float32(0)
-    for i in range(size):
-        inside = bits[i] >= floor
+    for i in range(len(weights)):
+        inside = weights[i] >= floor
         count = np.int32(count + inside)
         mass += weights[i] * np.float32(inside)
     return count, mass
 
 
 @compiled
-def _pick(weights: np.ndarray, bits: np.ndarray, top_k: int, top_p: float, min_p: float, uniform: float) -> int:
+def _pick(x: np.ndarray, temperature: float, top_k: int, top_p: float, min_p: float, uniform: float) -> int:
     """Bisect on a weight's bits for the least one that stays, packing the candidates together once they are few."""
-    size = len(weights)
-    ids = np.empty(size, np.int32)
-    for i in range(size):
-        ids[i] = i
-    wanted = top_p * _at_least(weights, bits, size, np.int32(0))[1] if top_p < 1 else np.inf
-    low, high = 0, _ABOVE_ONE if top_k < size or top_p < 1 else 1
+    weights, ids = _weigh(x, temperature), np.empty(0, np.int32)
+    whole = _at_least(weights, np.float32(0))[1]
+    if not whole >= 1:
+        return -1
+    wanted = top_p * whole if top_p < 1 else np.inf
+    low, high, floor = 0, _ABOVE_ONE if top_k < len(x) or top_p < 1 else 1, np.float32(0)
     while high - low > 1:
         middle = (low + high) // 2
-        count, mass = _at_least(weights, bits, size, np.int32(middle))
-        if (count < top_k and mass < wanted) or count == 0:
+        trial = np.int32(middle).view(np.float32)
+        count, mass = _at_least(weights, trial)
+        if count < top_k and mass < wanted:
             high = middle
             continue
-        low = middle
-        if count < size // 16:
-            packed = 0
-            for i in range(size):
-                if bits[i] >= low:
-                    ids[packed], bits[packed] = ids[i], bits[i]
+        low, floor = middle, trial
+        if not len(ids) and count < len(x) // _FEW:
+            ids, packed = np.empty(count, np.int32), 0
+            for i in range(len(weights)):
+                if weights[i] >= floor:
+                    ids[packed], weights[packed] = i, weights[i]
                     packed += 1
-            size = packed
-    total = 0.0
-    for i in range(size):
-        if bits[i] < low or weights[i] < min_p:
-            weights[i] = 0
-        total += weights[i]
-    running = 0.0
-    for i in range(size):
-        running += weights[i]
+            weights = weights[:packed]
+    floor = max(floor, np.float32(min_p))
+    total = running = 0.0
+    for i in range(len(weights)):
+        total += weights[i] * (weights[i] >= floor)
+    for i in range(len(weights)):
+        running += weights[i] * (weights[i] >= floor)
         if running > uniform * total:
             break
-    return ids[i]
+    return ids[i] if len(ids) else i
