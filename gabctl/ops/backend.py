@@ -15,6 +15,9 @@ Device: TypeAlias = Literal["auto", "cpu", "gpu"]
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 
+# On NVIDIA cards MLX would otherwise round float32 products to 10 bits, routers included.
+os.environ.setdefault("MLX_ENABLE_TF32", "0")
+
 _definitions_forced = os.environ.get("GABCTL_OPS") == "mlx"
 
 

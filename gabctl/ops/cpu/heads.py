@@ -8,8 +8,8 @@ import numpy as np
 
 from gabctl.ops.cpu.launch import Kernel
 from gabctl.ops.cpu.primitives import F32, I32, I64, Bytes, Floats, address, call, item_size, pointer, prefetch
-from gabctl.ops.cpu.processor import COLUMNS, LANES, LINE, ROWS, STRIP
-from gabctl.ops.cpu.tile import LINES_LEFT
+from gabctl.ops.cpu.processor import COLUMNS, LANES, LINE, ROWS
+from gabctl.ops.cpu.tile import LINES_LEFT, by_rows
 from gabctl.ops.cpu.vector import drop, exp, lane_max, lane_sum, load, maximum, splat, store, swap_pairs, within
 
 # A span's fields: its first token, its new tokens, the tokens before them, its memory, and the places in that.
@@ -78,9 +78,9 @@ def attend(
         for i in range(rows):
             left = min(left, starts[row + i] if address(starts) else 0)
         left -= left % COLUMNS
-        seen, q, a_row = right - left, queries + (row * query_row + head * size), query_row // pair
+        seen, q = right - left, queries + (row * query_row + head * size)
         panels, whole = key_panels + left // COLUMNS * key_size, (seen + COLUMNS - 1) // COLUMNS * COLUMNS
-        call(block, q, STRIP * a_row, a_row, 1, rows, panels, key_size, size // pair, whole, scores, 0, padded, ahead)
+        call(block, by_rows(q, query_row), rows, (panels, key_size), size // pair, whole, (scores, 0, padded), ahead)
         for i in range(rows):
             line, end = scores + i * padded, past + top + i + 1 - left
             start = starts[row + i] - left if address(starts) else 0
@@ -98,22 +98,7 @@ def attend(
             if address(log_sums):
                 log_sums[part * count + top + i] = highest + np.log(totals[i])
         panels, words = value_panels + left // pair * COLUMNS, (seen + pair - 1) // pair
-        call(
-            block,
-            weights,
-            STRIP * padded // pair,
-            padded // pair,
-            1,
-            rows,
-            panels,
-            value_size,
-            words,
-            size,
-            mixed,
-            0,
-            wide,
-            ahead,
-        )
+        call(block, by_rows(weights, padded), rows, (panels, value_size), words, size, (mixed, 0, wide), ahead)
         for i in range(rows):
             out = pointer(out_address, queries) + ((row + i) * query_row + head * size)
             for j in range(0, size, LANES):

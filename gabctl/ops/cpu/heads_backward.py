@@ -7,7 +7,7 @@ from gabctl.ops.cpu.heads import rounded
 from gabctl.ops.cpu.launch import Kernel
 from gabctl.ops.cpu.primitives import F32, I32, Bytes, Floats, address, call, item_size, pointer
 from gabctl.ops.cpu.processor import COLUMNS, LANES, LINE, STRIP
-from gabctl.ops.cpu.tile import LINES_LEFT
+from gabctl.ops.cpu.tile import LINES_LEFT, by_rows
 from gabctl.ops.cpu.vector import drop, exp, lane_sum, load, splat, store, swap_pairs, within
 
 _QUERIES = 64
@@ -37,17 +37,14 @@ def attend_back(
     item = item_size(queries)
     pair, key_bytes, origin = 4 // item, size * item, sequence * length * row_size + head * size
     keys = stored_address + (2 * sequence * heads + head) * length * key_bytes
+    values = keys + heads * length * key_bytes
     padded, wide = (length + 63) // 64 * 64, (size + 63) // 64 * 64
 
     # For the whole head: keys and values packed for scoring, keys packed for mixing, and their gradients.
     ahead, key_columns = pointer(scratch, np.int64), pointer(scratch + LINE, np.float32)
     whole = padded * wide
-    value_columns, key_rows, dk, dv = (
-        key_columns + whole,
-        key_columns + 2 * whole,
-        key_columns + 3 * whole,
-        key_columns + 4 * whole,
-    )
+    value_columns, key_rows = key_columns + whole, key_columns + 2 * whole
+    dk, dv = key_columns + 3 * whole, key_columns + 4 * whole
     # For a block of queries: the output's gradient, that and the queries packed, and the queries' gradient.
     some, dq = _QUERIES * wide, dv + whole
     dout, dout_rows, query_rows = pointer(dq + some, queries), dq + 2 * some, dq + 3 * some
@@ -57,23 +54,11 @@ def attend_back(
     weights, dscores = pointer(scores + 2 * _BLOCK, queries), pointer(scores + 3 * _BLOCK, queries)
     column_size, row_panel, block_panel = wide // pair * COLUMNS, padded // pair * COLUMNS, _QUERIES // pair * COLUMNS
     strip_size = _QUERIES // pair * STRIP
+    transposed = strips, strip_size, 1, STRIP
 
     ahead[LINES_LEFT] = 0
     call(pack_columns, keys, 0, 0, key_bytes, 0, length, 0, size, key_columns, COLUMNS, column_size)
-    call(
-        pack_columns,
-        keys + heads * length * key_bytes,
-        0,
-        0,
-        key_bytes,
-        0,
-        length,
-        0,
-        size,
-        value_columns,
-        COLUMNS,
-        column_size,
-    )
+    call(pack_columns, values, 0, 0, key_bytes, 0, length, 0, size, value_columns, COLUMNS, column_size)
     call(pack_rows, keys, 0, 0, key_bytes, 0, size, 0, length, key_rows, COLUMNS, row_panel)
     for i in range(0, 2 * whole, LANES):
         store(0, dk, i)
@@ -95,38 +80,9 @@ def attend_back(
 
         for left in range(lowest - lowest % COLUMNS, top + rows, _KEYS):
             seen, skip = min(_KEYS, top + rows - left), left // COLUMNS * column_size
-            call(
-                block,
-                q,
-                STRIP * row_size // pair,
-                row_size // pair,
-                1,
-                rows,
-                key_columns + skip,
-                column_size,
-                size // pair,
-                seen,
-                scores,
-                0,
-                _KEYS,
-                ahead,
-            )
-            call(
-                block,
-                dout,
-                STRIP * wide // pair,
-                wide // pair,
-                1,
-                rows,
-                value_columns + skip,
-                column_size,
-                size // pair,
-                seen,
-                dweights,
-                0,
-                _KEYS,
-                ahead,
-            )
+            shape = column_size, size // pair, seen
+            call(block, by_rows(q, row_size), rows, key_columns + skip, shape, (scores, 0, _KEYS), ahead)
+            call(block, by_rows(dout, wide), rows, value_columns + skip, shape, (dweights, 0, _KEYS), ahead)
             for i in range(rows):
                 start, end = (starts[row + i] if address(starts) else 0) - left, top + i + 1 - left
                 log_sum, mean, line = log_sums[part * length + top + i], dots[i], i * _KEYS
@@ -139,43 +95,11 @@ def attend_back(
                     store(within(used, j, start, end, 0), weights, line + j)
                     store(within(weight * (d - mean), j, start, end, 0), dscores, line + j)
             panels, words = key_rows + left // pair * COLUMNS, (seen + pair - 1) // pair
-            call(
-                block,
-                dscores,
-                STRIP * _KEYS // pair,
-                _KEYS // pair,
-                1,
-                rows,
-                panels,
-                row_panel,
-                words,
-                size,
-                dq,
-                dq,
-                wide,
-                ahead,
-            )
-            for source, panels, total in (
-                (weights, dout_rows, dv + left * wide),
-                (dscores, query_rows, dk + left * wide),
-            ):
+            call(block, by_rows(dscores, _KEYS), rows, (panels, row_panel), words, size, (dq, dq, wide), ahead)
+            for source, panels, side in (weights, dout_rows, dv), (dscores, query_rows, dk):
+                total = side + left * wide
                 call(pack_rows, address(source), 0, 0, _KEYS * item, 0, seen, 0, rows, strips, STRIP, strip_size)
-                call(
-                    block,
-                    strips,
-                    strip_size,
-                    1,
-                    STRIP,
-                    seen,
-                    panels,
-                    block_panel,
-                    depth,
-                    size,
-                    total,
-                    total,
-                    wide,
-                    ahead,
-                )
+                call(block, transposed, seen, (panels, block_panel), depth, size, (total, total, wide), ahead)
 
         for i in range(rows):
             out = pointer(dq_address, queries) + (origin + (top + i) * row_size)

@@ -207,8 +207,14 @@ def call_address(code: Code, function: Any, values: list[Any]) -> None:
 
 @primitive()
 def call(code: Code, function: Any, *values: Any) -> None:
-    """Call a routine by its address, with integers and pointers. It is compiled once, not into every caller."""
-    call_address(code, function, list(values))
+    """Call a routine by its address, so that it is compiled once and not into every caller.
+
+    It takes integers and pointers. A tuple stands for its members.
+    """
+    flat: list[Any] = []
+    for kind, value in zip(code.kinds[1:], values, strict=True):
+        flat += cgutils.unpack_tuple(code, value, len(kind)) if isinstance(kind, types.BaseTuple) else [value]
+    call_address(code, function, flat)
 
 
 @primitive()

@@ -8,7 +8,7 @@ from functools import cache
 
 import numpy as np
 
-from gabctl import threads
+from gabctl import jit, threads
 from gabctl.ops.cpu.buffers import empty, stride
 from gabctl.ops.cpu.launch import Kernel, hold, pieces
 from gabctl.ops.cpu.matrix import BITS, Matrix, as_matrix
@@ -20,6 +20,7 @@ from gabctl.ops.weights import GROUP
 
 _BLOCK_WORDS = 48 * 1024  # of panels: with the next block's source, this fits a second-level cache
 _DEEPEST = 512  # words
+_FASTEST_FETCH = 12  # lines in a burst; memory gives no more
 _SCRATCH = LINE + 4 * 2 * _BLOCK_WORDS
 _STRIP_DEPTH = 32  # rows that one part turns into strips
 
@@ -27,6 +28,30 @@ _STRIP_DEPTH = 32  # rows that one part turns into strips
 @cache
 def one_group(rows: int) -> np.ndarray:
     return np.array([0, rows], np.int64)
+
+
+@jit.compiled(no_cpython_wrapper=True, no_cfunc_wrapper=True)
+def _look_ahead(
+    ahead: I64,
+    source: tuple[int, int, int, int],
+    bits: int,
+    rows: tuple[int, int],
+    places: tuple[int, int],
+    bursts: int,
+) -> None:
+    """Have the tiles fetch some rows and places of a source, each given as (first, count), over their next bursts."""
+    values, scales, biases, row_bytes = source
+    ahead[NEXT_LINE] = values + rows[0] * row_bytes + places[0] * bits // 8
+    ahead[ROW_BYTES], ahead[ROW_STRIDE] = places[1] * bits // 8, row_bytes
+    ahead[ROW_END] = ahead[NEXT_LINE] + ahead[ROW_BYTES]
+    lines = (ahead[ROW_BYTES] + LINE - 1) // LINE
+    rate = min(rows[1] * lines // bursts + 1, _FASTEST_FETCH)
+    ahead[RATE], ahead[LINES_LEFT] = rate, rows[1] * ((lines + rate - 1) // rate) * rate
+    if bits <= 8:  # quantised: its scales and biases are few enough to ask for at once
+        side_row = 2 * row_bytes * 8 // (GROUP * bits)
+        for offset in range(rows[0] * side_row, (rows[0] + rows[1]) * side_row, LINE):
+            prefetch(scales + offset, 2)
+            prefetch(biases + offset, 2)
 
 
 @Kernel
@@ -60,6 +85,7 @@ def _multiply(
     size = deep // pair * COLUMNS
     # Few rows are cheap to sweep again, and a narrow block leaves less that must be read before work can start.
     wide = max(_BLOCK_WORDS // size, 1) * COLUMNS if height > STRIP else COLUMNS
+    b = source[0], source[1], source[2], b_stride
     ahead, packed = pointer(scratch, np.int64), pointer(scratch + LINE, np.float32)
     for column in range(left, right, wide):
         width, offset = min(wide, right - column), top * c_row + column
@@ -67,48 +93,16 @@ def _multiply(
         for k in range(0, depth, deep):
             length = min(deep, depth - k)
             words = (length + pair - 1) // pair
-            call(
-                pack, source[0], source[1], source[2], b_stride, column, width, start + k, length, packed, COLUMNS, size
-            )
-
+            call(pack, b, column, width, start + k, length, packed, COLUMNS, size)
             next_column, next_k = (column, k + deep) if k + deep < depth else (column + wide, 0)
-            next_row, next_rows = next_column, max(min(wide, right - next_column), 0)
-            next_place, next_places = start + next_k, min(deep, depth - next_k)
-            if depth_in_rows:
-                next_row, next_rows, next_place, next_places = next_place, next_places, next_row, next_rows
-            ahead[NEXT_LINE] = source[0] + next_row * b_stride + next_place * b_bits // 8
-            ahead[ROW_BYTES], ahead[ROW_STRIDE] = next_places * b_bits // 8, b_stride
-            ahead[ROW_END] = ahead[NEXT_LINE] + ahead[ROW_BYTES]
-            if b_bits <= 8:  # the scales and biases take 2 bytes a group
-                first_group, groups = (
-                    next_row * b_stride * 8 // (GROUP * b_bits),
-                    next_rows * b_stride * 8 // (GROUP * b_bits),
-                )
-                for line in range(2 * first_group, 2 * (first_group + groups), LINE):
-                    prefetch(source[1] + line, 2)
-                    prefetch(source[2] + line, 2)
-            lines = (ahead[ROW_BYTES] + LINE - 1) // LINE
-            rounds = (height + ROWS - 1) // ROWS * ((width + COLUMNS - 1) // COLUMNS) * ((words + BURST - 1) // BURST)
-            rate = min(next_rows * lines // rounds + 1, 12)
-            ahead[RATE], ahead[LINES_LEFT] = rate, next_rows * ((lines + rate - 1) // rate) * rate
-
-            a_block = a + (top // STRIP * a_strip + k // pair * a_step)
-            call(
-                block,
-                a_block,
-                a_strip,
-                a_row,
-                a_step,
-                height,
-                packed,
-                size,
-                words,
-                width,
-                c + offset,
-                before,
-                c_row,
-                ahead,
+            lanes = next_column, max(min(wide, right - next_column), 0)
+            depths = start + next_k, min(deep, depth - next_k)
+            bursts = (height + ROWS - 1) // ROWS * ((width + COLUMNS - 1) // COLUMNS) * ((words + BURST - 1) // BURST)
+            _look_ahead(
+                ahead, b, b_bits, depths if depth_in_rows else lanes, lanes if depth_in_rows else depths, bursts
             )
+            a_block = a + (top // STRIP * a_strip + k // pair * a_step), a_strip, a_row, a_step
+            call(block, a_block, height, (packed, size), words, width, (c + offset, before, c_row), ahead)
             before = c + offset
 
 
@@ -149,9 +143,8 @@ def _to_strips(
     first, count = offsets[group], offsets[group + 1] - offsets[group]
     for row in range(piece * _STRIP_DEPTH, count, group_parts * _STRIP_DEPTH):
         out = strips + (first // pair + group + row // pair) * STRIP
-        call(
-            pack, source, 0, 0, source_stride, 0, columns, first + row, min(_STRIP_DEPTH, count - row), out, STRIP, size
-        )
+        depth = min(_STRIP_DEPTH, count - row)
+        call(pack, (source, 0, 0, source_stride), 0, columns, first + row, depth, out, STRIP, size)
 
 
 def add_outer(left: np.ndarray, right: np.ndarray, offsets: np.ndarray, total: np.ndarray) -> None:

@@ -6,8 +6,9 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
+from gabctl import jit
 from gabctl.ops.cpu.launch import Routine
-from gabctl.ops.cpu.primitives import F32, FLOATS, I64, INT64, Code, address, primitive
+from gabctl.ops.cpu.primitives import F32, FLOATS, I64, INT64, Code, Floats, address, item_size, primitive
 from gabctl.ops.cpu.processor import COLUMNS, LANES, LINE, ROWS, STRIP, VECTORS
 from gabctl.ops.cpu.vector import BFLOAT, fma
 
@@ -42,7 +43,7 @@ def _fetch_ahead(code: Code, ahead: Any) -> None:
 @primitive()
 def _tile(
     code: Code, _pair: Any, _height: Any, a: Any, a_row: Any, a_step: Any, panel: Any, words: Any,
-    c: Any, addend: Any, c_row: Any, rows: Any, columns: Any, ahead: Any,
+    c: Any, addend: Any, c_row: Any, rows: Any, columns: Any, ahead: Any, next_a: Any,
 ) -> None:  # fmt: skip
     """c = addend + a @ panel for up to `height` rows, whose totals stay in registers through the whole depth."""
     pair, height = (kind.literal_value for kind in code.kinds[:2])
@@ -59,6 +60,8 @@ def _tile(
 
     with cgutils.for_range_slice(code, INT64(0), words, INT64(BURST)) as (first, _):
         _fetch_ahead(code, ahead)
+        for word in range(0, BURST * ROWS, LINE // 4):
+            code.prefetch(code.at(next_a, code.add(code.mul(first, INT64(ROWS)), INT64(word))), 2)
         stop = code.add(first, INT64(BURST))
         stop = code.select(code.icmp_signed("<", stop, words), stop, words)
         with cgutils.for_range(code, stop, start=first) as loop:
@@ -90,9 +93,20 @@ def _tile(
             )
 
 
+@jit.compiled(no_cpython_wrapper=True, no_cfunc_wrapper=True)
+def by_rows(a: Floats, stride: int) -> tuple[Floats, int, int, int]:
+    """A row-major matrix as the `a` of a block product."""
+    words = stride * item_size(a) // 4
+    return a, STRIP * words, words, 1
+
+
 @cache
 def block_product(pair: int) -> Routine:
-    """The routine for c = addend + a @ panels, where a's rows come in strips. The addend may be null, or c itself."""
+    """The routine for c = addend + a @ panels, which takes `a, rows, panels, words, columns, c, ahead`.
+
+    `a` is a pointer and the words between its strips, between its rows and along its depth. `panels` is a pointer and
+    their size. `c` is a pointer, the addend (which may be null, or c itself) and the distance between rows of both.
+    """
 
     def block(
         a: F32, a_strip: int, a_row: int, a_step: int, rows: int, panels: F32, size: int, words: int, columns: int,
@@ -100,16 +114,37 @@ def block_product(pair: int) -> Routine:
     ) -> None:  # fmt: skip
         for row in range(0, rows, ROWS):
             top, height = a + (row // STRIP * a_strip + row % STRIP * a_row), rows - row
+            # Each tile fetches as much of a as it reads: its share of the next strip, or else the next tile's rows.
+            later = a + ((row // STRIP + 1) * a_strip + row % STRIP * words) if a_step > 1 else top + ROWS * a_row
             panel = panels
             for column in range(0, columns, COLUMNS):
                 offset, width = row * c_row + column, columns - column
                 extra = addend + (offset if address(addend) else 0)
                 if height > 4:
-                    _tile(pair, ROWS, top, a_row, a_step, panel, words, c + offset, extra, c_row, height, width, ahead)
+                    _tile(
+                        pair,
+                        ROWS,
+                        top,
+                        a_row,
+                        a_step,
+                        panel,
+                        words,
+                        c + offset,
+                        extra,
+                        c_row,
+                        height,
+                        width,
+                        ahead,
+                        later,
+                    )
                 elif height > 2:
-                    _tile(pair, 4, top, a_row, a_step, panel, words, c + offset, extra, c_row, height, width, ahead)
+                    _tile(
+                        pair, 4, top, a_row, a_step, panel, words, c + offset, extra, c_row, height, width, ahead, later
+                    )
                 else:
-                    _tile(pair, 2, top, a_row, a_step, panel, words, c + offset, extra, c_row, height, width, ahead)
+                    _tile(
+                        pair, 2, top, a_row, a_step, panel, words, c + offset, extra, c_row, height, width, ahead, later
+                    )
                 panel += size
 
     return Routine(block)

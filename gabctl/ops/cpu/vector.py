@@ -8,8 +8,9 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 
-from gabctl.ops.cpu.primitives import FLOAT, FLOATS, INT16, INT32, INTS, VECTOR, Code, primitive, suffix
+from gabctl.ops.cpu.primitives import FLOAT, FLOATS, INT16, INT32, INT64, INTS, VECTOR, Code, primitive, suffix
 from gabctl.ops.cpu.processor import HAS_BF16, LANES
 
 HALVES = ir.VectorType(INT16, LANES)
@@ -71,8 +72,15 @@ def splat(code: Code, value: Any) -> Any:
 @primitive(VECTOR)
 def within(code: Code, value: Any, index: Any, start: Any, end: Any, other: Any) -> Any:
     """`value` in the lanes whose place, counted from `index`, is in `range(start, end)`; elsewhere `other`."""
-    inside = code.and_(code.below(code.sub(end, index)), code.not_(code.below(code.sub(start, index))))
-    return code.select(inside, value, code.vector(other))
+    result = cgutils.alloca_once(code, FLOATS)
+    code.store(value, result)
+    start, end = code.sub(start, index), code.sub(end, index)
+    edge = code.or_(code.icmp_signed(">", start, INT64(0)), code.icmp_signed("<", end, INT64(LANES)))
+    with code.if_then(edge, likely=False):
+        code.store(
+            code.select(code.and_(code.below(end), code.not_(code.below(start))), value, code.vector(other)), result
+        )
+    return code.load(result)
 
 
 def _bound(code: Code, comparison: str, value: Any, limit: Any) -> Any:

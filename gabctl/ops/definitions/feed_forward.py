@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import mlx.core as mx
+from mlx import nn
 
 from gabctl.ops.arguments import Dropout, FeedForwardWeights, Routing, RoutingStats
 from gabctl.ops.backend import operation
@@ -18,11 +19,9 @@ def _expert(x: mx.array, weights: FeedForwardWeights, experts: mx.array | None, 
     if weights.bias is not None:
         bias = as_array(weights.bias).astype(x.dtype)
         hidden = hidden + (bias if experts is None else bias[experts][:, None])
-    if weights.gate is None:
-        hidden = hidden * (1 + mx.erf(hidden * 0.5**0.5)) / 2
-    else:
-        gate = project(x, weights.gate, experts, in_order)
-        hidden = hidden * gate * mx.sigmoid(gate)
+    # MLX's GELU is the erf one. Both activations are fused, even in a pass that is not compiled.
+    gate = None if weights.gate is None else project(x, weights.gate, experts, in_order)
+    hidden = nn.gelu(hidden) if gate is None else hidden * nn.silu(gate)
     return project(hidden, weights.down, experts, in_order)
 
 
