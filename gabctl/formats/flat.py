@@ -30,7 +30,7 @@ _LEAST_LEAD = 2
 
 class _Slot(NamedTuple):
     name: str
-    index: int | None  # the head of an attention matrix, or the expert
+    number: int | None  # the head of an attention matrix, or the expert
     shape: tuple[int, ...]
     offset: int
 

@@ -117,6 +117,8 @@ def fetch(name: str, progress: Progress, *, vocabulary_only: bool = False) -> Pa
                 f"{name} is no file or folder here, and not in the Hub's cache. Unset HF_HUB_OFFLINE to download it."
             ) from None
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        if isinstance(error, errors.HfHubHTTPError):
+            cause = f"HTTP {error.response.status_code} {error.response.reason_phrase}"
         raise GabError(
             f"{name} is no file or folder here, and downloading it from the Hub failed ({cause}). "
             "Check the name and the connection, then try again."

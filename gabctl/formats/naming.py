@@ -58,6 +58,10 @@ _WIKIGPT_NAMES = {
 }
 
 
+def _number(digits: str | None) -> int | None:
+    return None if digits is None else int(digits)
+
+
 def _gab_place(name: str) -> Place:
     """The published names. A mixture's are unconfirmed, so the usual spellings of each are taken."""
     if name.endswith("rotary_emb.inv_freq"):
@@ -67,7 +71,7 @@ def _gab_place(name: str) -> Place:
     if match := _EXPERT.fullmatch(name):
         for part, spellings in _EXPERT_PARTS.items():
             if spellings.fullmatch(match["part"]):
-                return f"model.layers.{match['layer']}.mlp.experts.{part}", match["expert"] and int(match["expert"])
+                return f"model.layers.{match['layer']}.mlp.experts.{part}", _number(match["expert"])
     return name, None
 
 
@@ -83,7 +87,7 @@ def _wikigpt_place(name: str) -> Place:
     if name.rpartition(".")[2] in ("tril", "freqs_cis"):
         return None
     if block := re.fullmatch(r"blocks\.(\d+)\.(?:sa\.heads\.(\d{1,6})\.)?(.+)", name):
-        return f"model.layers.{block[1]}.{_WIKIGPT_NAMES.get(block[3])}", block[2] and int(block[2])
+        return f"model.layers.{block[1]}.{_WIKIGPT_NAMES.get(block[3])}", _number(block[2])
     return _WIKIGPT_NAMES.get(name, name), None
 
 

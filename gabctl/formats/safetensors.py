@@ -19,7 +19,7 @@ from gabctl.model import ModelConfig
 
 INDEX_SUFFIX = ".safetensors.index.json"
 _RECORD_KEY = "gabctl"
-_FLOATS = {"f32": np.dtype(np.float32), "f16": np.dtype(np.float16), "bf16": ops.BF16}
+_FLOATS: dict[str, np.dtype] = {"f32": np.dtype(np.float32), "f16": np.dtype(np.float16), "bf16": ops.BF16}
 _BITS = {"q8": 8, "q4": 4}
 _WORD_BITS = 32
 
@@ -145,7 +145,7 @@ def write_safetensors(
 
     `adjust` may replace each array on its way out.
     """
-    planned = {}
+    planned: dict[str, Layout] = {}
     for name, part, wanted in parts(stored, dtype):
         planned |= layouts(name, tuple(part.shape), wanted or ops.dtype_of(part))
     metadata = {"format": "pt", _RECORD_KEY: record_text(stored)}  # Transformers asks for the first
