@@ -104,3 +104,24 @@ def test_padding_takes_no_capacity_and_no_part_in_the_routing_losses(backend):
     )
     for actual, expected in zip([padded[0], *padded.routing], [plain[0], *plain.routing], strict=True):
         assert_close(actual, expected, 2e-5)
+
+
+def test_an_id_outside_the_vocabulary_never_reaches_a_kernel():
+    with ops.use_definitions(False):
+        model, good, bad = build(DENSE), mx.array([[5]]), mx.array([[97]])
+        model.extend([model.new_cache()], good[0], [1])
+        for call in (
+            lambda: model.token_losses(Batch(bad, good)),
+            lambda: model.token_losses(Batch(good, bad)),
+            lambda: model.extend([model.new_cache()], bad[0], [1]),
+        ):
+            with pytest.raises(InputError, match="id 97 is outside"):
+                call()
+
+
+def test_decoding_stays_right_while_the_number_of_sequences_keeps_changing():
+    model = build(MIXTURE)
+    expected = np.array(model.logits(IDS[:1]))[0]
+    for count in [*range(1, 12), 11, 1, 6]:
+        logits = model.extend([model.new_cache() for _ in range(count)], mx.array(IDS[[0] * count]), [1] * count)
+        assert_close(logits, [expected] * count, 2e-5)

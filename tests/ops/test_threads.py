@@ -2,8 +2,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import mlx.core as mx
 import numpy as np
+import pytest
 
-from gabctl import ops
+from gabctl import ops, threads
 from tests.conftest import FIXTURES, spawn
 
 
@@ -21,3 +22,11 @@ def test_a_model_runs_without_openmp_or_a_c_compiler():
     arguments = "generate", "The king", "-m", FIXTURES / "tiny-moe", "--temperature", "0", "--json", "--device", "cpu"
     bare = {"NUMBA_THREADING_LAYER": "absent", "PATH": ""}
     assert spawn(*arguments, "--threads", "3", env=bare).json["token_ids"] == spawn(*arguments).json["token_ids"]
+
+
+@pytest.mark.parametrize(("quota", "expected"), [("max 100000", 64), ("150000 100000", 2), ("9000000 100000", 64)])
+def test_a_containers_quota_limits_the_default_threads(tmp_path, monkeypatch, quota, expected):
+    (tmp_path / "cpu.max").write_text(quota + "\n")
+    monkeypatch.setattr(threads, "_QUOTA", tmp_path / "cpu.max")
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
+    assert threads.available.__wrapped__() == expected

@@ -11,7 +11,7 @@ import numpy as np
 
 from gabctl import threads
 from gabctl.ops.arguments import AttentionWeights, Cache, Continuations, Dropout, Rows, Sequences
-from gabctl.ops.cpu.autodiff import attach, fresh, memory, training
+from gabctl.ops.cpu.autodiff import attach, checked_ids, fresh, memory, training
 from gabctl.ops.cpu.buffers import empty, stride
 from gabctl.ops.cpu.heads import attend, attend_once, attend_scratch, rounded, turn
 from gabctl.ops.cpu.heads_backward import attend_back, attend_back_scratch
@@ -21,6 +21,8 @@ from gabctl.ops.cpu.projection import FLOAT32, Output, Projection, operand, oper
 from gabctl.ops.cpu.rows import dropout_words
 from gabctl.ops.cpu.tile import block_product
 from gabctl.ops.weights import BF16, Precision, dtype_of, shape_of
+
+_RECORDINGS = 8  # each holds the activations of its step, about 1 MB a sequence for Gab 1B
 
 
 @cache
@@ -75,7 +77,8 @@ def attention(
         )
         starts = None if sequences.starts is None else memory(sequences.starts).astype(np.int32, copy=False)
     else:
-        stored, length = _stored(sequences.caches[0]), max(held.capacity for held in sequences.caches)
+        stored = np.empty(0, _stored(sequences.caches[0]).dtype)  # only its type is read
+        length = max(held.capacity for held in sequences.caches)
         spans = sequences.spans if isinstance(sequences, _Recorded) else np.array(_cached_spans(sequences))
         decoding = tokens == len(spans)
     angles, parts = _angles(1 << (length - 1).bit_length(), size, weights.rope_theta), len(spans) * heads
@@ -147,14 +150,16 @@ def decoder(step: Callable[[mx.array, Continuations], mx.array]) -> Callable[[mx
 
     def decode(ids: mx.array, sequences: Continuations) -> mx.array:
         if ids.size in recordings:
-            recorded, inputs, spans, logits = recordings[ids.size]
-            inputs[:], spans[:] = ids, _cached_spans(sequences)
+            recorded, inputs, spans, logits = recordings[ids.size] = recordings.pop(ids.size)  # now the newest
+            inputs[:], spans[:] = checked_ids(ids, logits.shape[1]), _cached_spans(sequences)
             recorded.run()
         else:
             own_ids, spans = mx.array(np.array(ids, np.int32)), np.array(_cached_spans(sequences))
             with program() as recorded:
                 logits = np.asarray(step(own_ids, _Recorded(sequences.caches, sequences.counts, spans)))
             recordings[ids.size] = recorded, np.asarray(own_ids), spans, logits
+            if len(recordings) > _RECORDINGS:
+                del recordings[next(iter(recordings))]
         return mx.array(logits)
 
     return decode

@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 import mlx.core as mx
 import numpy as np
 
+from gabctl.errors import InputError
 from gabctl.ops.cpu.arrays import Arena
 from gabctl.ops.cpu.launch import program
 
@@ -53,6 +54,14 @@ def fresh(*shape: int) -> tuple[mx.array, np.ndarray]:
 def memory(array: mx.array) -> np.ndarray:
     current = trace.get()
     return current.known[id(array)][1] if current and id(array) in current.known else np.ascontiguousarray(array)
+
+
+def checked_ids(ids: mx.array, limit: int) -> np.ndarray:
+    """The kernels check no bounds, and an id from a damaged file must not make them write outside a table."""
+    values = memory(ids).astype(np.int32, copy=False)
+    if (highest := values.max(initial=0)) >= limit:
+        raise InputError(f"token id {highest:,} is outside the model's {limit:,} ids. The data may be damaged.")
+    return values
 
 
 def attach(forward: Forward, *inputs: mx.array) -> Sequence[mx.array]:

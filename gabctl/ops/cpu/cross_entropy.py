@@ -5,7 +5,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from gabctl.ops.cpu.autodiff import attach, fresh, memory, training
+from gabctl.ops.cpu.autodiff import attach, checked_ids, fresh, training
 from gabctl.ops.cpu.buffers import empty, stride
 from gabctl.ops.cpu.launch import Kernel, pieces, rows_per_part
 from gabctl.ops.cpu.matrix import as_matrix
@@ -58,7 +58,7 @@ def cross_entropy(
     x: mx.array, weight: Weight, targets: mx.array, scale: mx.array, precision: Precision
 ) -> tuple[mx.array, mx.array]:
     (tokens, width), vocab = x.shape, shape_of(weight)[0]
-    wanted = memory(targets).astype(np.int32, copy=False)
+    wanted = checked_ids(targets, vocab)
     scored = np.flatnonzero(wanted >= 0).astype(np.int32)
     size = pieces(len(scored), pieces(len(scored), _CHUNK)) if len(scored) else 1
     dtype, factor = operand_type(precision, size), float(scale)

@@ -6,7 +6,7 @@ import mlx.core as mx
 import numpy as np
 
 from gabctl.ops.casting import to_float32
-from gabctl.ops.cpu.autodiff import attach, fresh, memory
+from gabctl.ops.cpu.autodiff import attach, checked_ids, fresh, memory
 from gabctl.ops.cpu.launch import program
 from gabctl.ops.cpu.matrix import Matrix, Trained, as_matrix
 from gabctl.ops.cpu.products import add_outer, multiply, one_group
@@ -21,7 +21,8 @@ def place(weight: Stored) -> np.ndarray | Matrix:
 
 
 def embed(table: Weight, ids: mx.array) -> mx.array:
-    index, matrix = memory(ids).astype(np.int32, copy=False), as_matrix(table)
+    matrix = as_matrix(table)
+    index = checked_ids(ids, matrix.rows)
     if matrix.flipped:
         raise ValueError("an embedding must be stored row by row")
 

@@ -109,7 +109,10 @@ def _add_rows(
     group, piece = divmod(part, (columns + _SUMMED_COLUMNS - 1) // _SUMMED_COLUMNS)
     first = piece * _SUMMED_COLUMNS
     for row in range(offsets[group], offsets[group + 1]):
-        out = total + (index[row] if address(index) else group) * columns
+        target = index[row] if address(index) else group
+        if target < 0:
+            continue
+        out = total + target * columns
         for column in range(first, min(first + _SUMMED_COLUMNS, columns), LANES):
             store(load(out, column, columns) + load(source + row * source_row, column, columns), out, column, columns)
 
