@@ -6,7 +6,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from benchmarks.harness import CACHE, GABCTL, Contender, Figure, Measure, Row, Sample, run_command
+from benchmarks.harness import CACHE, GABCTL, Contender, Figure, Finished, Measure, Row, Sample, run_command
 from benchmarks.models import cached, model_file
 from gabctl.model import GAB_1B, GAB_100M, ModelConfig
 
@@ -23,34 +23,30 @@ def flat_file(config: ModelConfig) -> Path:
     return cached(config, "f32.weights", write)
 
 
-def _timed(*command: object) -> tuple[float, float]:
-    finished = run_command(*command)
-    return finished.seconds, finished.peak_bytes / 1e9
+def _round_trip(flat: Path, *program: object) -> tuple[Finished, Finished]:
+    """`program SRC DST` there and back. Both contenders make the same trip, so they meet the same page cache."""
+    with tempfile.TemporaryDirectory(dir=CACHE) as folder:
+        there, back = Path(folder, "model.safetensors"), Path(folder, "model.weights")
+        out = run_command(*program, flat, there)
+        os.sync()  # so that the way back does not wait on the disk for the way out
+        home = run_command(*program, there, back)
+        if not filecmp.cmp(flat, back, shallow=False):
+            raise RuntimeError("the round trip changed the file")
+    return out, home
 
 
 def _convert(config: ModelConfig) -> Measure:
-    flat = flat_file(config)
-
     def measure() -> Sample:
-        with tempfile.TemporaryDirectory(dir=CACHE) as folder:
-            there, back = Path(folder, "model.safetensors"), Path(folder, "model.weights")
-            out_seconds, out_peak = _timed(*GABCTL, "convert", flat, there)
-            os.sync()  # so that the way back does not wait on the disk for the way out
-            back_seconds, back_peak = _timed(*GABCTL, "convert", there, back)
-            if not filecmp.cmp(flat, back, shallow=False):
-                raise RuntimeError("the round trip changed the file")
-        return out_seconds, back_seconds, max(out_peak, back_peak)
+        out, home = _round_trip(flat_file(config), *GABCTL, "convert")
+        return out.seconds, home.seconds, max(out.peak_bytes, home.peak_bytes) / 1e9
 
+    measure()  # brings the source into the page cache
     return measure
 
 
 def _copy(config: ModelConfig) -> Measure:
-    flat = flat_file(config)
-
     def measure() -> Sample:
-        with tempfile.TemporaryDirectory(dir=CACHE) as folder:
-            seconds, _ = _timed("cp", flat, folder)
-        return (2 * seconds + _ALLOWANCE_SECONDS,) * 2 + (None,)
+        return *(2 * way.seconds + _ALLOWANCE_SECONDS for way in _round_trip(flat_file(config), "cp")), None
 
     return measure
 
