@@ -9,9 +9,9 @@ from gabctl.tokenizer.rows import Rows
 from gabctl.tokenizer.splitting import WHITE_SPACE, Rules, split, unsigned
 
 LONGEST_WHOLE = 32 << 10
-_SHORTEST = 2 << 10
-_MEAN_EXTRA = 2 << 10
-_SEARCHED = 24 << 10
+_SHORTEST = 3 << 10
+_MEAN_EXTRA = 1 << 10
+_SEARCHED = 12 << 10
 _CONTEXT = 48
 
 

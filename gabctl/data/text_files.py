@@ -91,11 +91,20 @@ def _parse_text(name: str, line: int, texts: list[bytes], whole: int, continued:
             parsed.reject(f"{name}, line {line}", _invalid_utf8(error) if invalid else error)  # type: ignore[arg-type]
 
 
+def _split_documents(text: bytes) -> list[bytes]:
+    """`text.split(_SEPARATOR)`, several times as fast."""
+    array = np.frombuffer(text, np.uint8)
+    likely = np.flatnonzero((array[:-12] == _SEPARATOR[0]) & (array[12:] == _SEPARATOR[12]))
+    ends = [at for at in likely.tolist() if text.startswith(_SEPARATOR, at)]
+    begins = [0, *(end + len(_SEPARATOR) for end in ends)]
+    return [text[begin:end] for begin, end in zip(begins, [*ends, len(text)], strict=True)]
+
+
 def text_blocks(stream: Stream, rules: Rules, chat: bool) -> Iterator[Block]:
     chunks = _Chunks(stream, *((LARGEST_RECORD, "conversation") if chat else (LONGEST_PIECE, "word")))
     continued = False
     for text in chunks:
-        texts = text.split(_SEPARATOR)
+        texts = _split_documents(text)
         whole = len(texts) - (not chunks.ended)
         if not chunks.ended:
             if not chat:

@@ -3,16 +3,18 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types, uint64
 from numba.extending import intrinsic, overload, register_jitable
 
 from gabctl.jit import compiled
-from gabctl.tokenizer.merging import enter, home, merge, merged_id
+from gabctl.tokenizer.merging import earliest, enter, home, merge, merged_id
 from gabctl.tokenizer.splitting import Rules, kind_at, marker_length, split, unsigned
 
 # These loops allocate nothing. Counting references to their arrays would cost more than the rest of their work.
 _OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy"}
+_LOW_BYTES = np.array([(1 << 8 * count) - 1 for count in range(8)] + [-1], np.int64)
 _WORD = ir.IntType(64)
 PIECES_AT_ONCE = 1024  # their text and bounds stay in the first-level cache between splitting and use
 
@@ -27,7 +29,7 @@ def inlined(function: Callable[..., Any]) -> Any:
     return register_jitable(forceinline=True, **_OPTIONS)(function)
 
 
-for _function in (kind_at, home, merged_id, enter):
+for _function in (kind_at, home, merged_id, enter, earliest):
     inlined(_function)
 for _function in (marker_length, split, merge):
     register_jitable(**_OPTIONS)(_function)
@@ -80,11 +82,23 @@ def mix(typing: Any, state: Any, word: Any) -> Any:
     return types.int64(types.int64, types.int64), generate
 
 
+@intrinsic
+def prefetch(typing: Any, array: Any, at: Any) -> Any:
+    """Start to fetch `array[at]` into the processor's cache."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        pointer, flag = _word_pointer(context, builder, signature, arguments), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [pointer.type, flag, flag, flag])
+        function = builder.module.declare_intrinsic("llvm.prefetch", [pointer.type], kind)
+        builder.call(function, [pointer, flag(0), flag(3), flag(1)])  # to read, to keep, as data
+
+    return types.void(array, types.int64), generate
+
+
 @inlined
 def low_bytes(count: int) -> int:
-    """A mask of a word's first `count` bytes. Two shifts, because one of 64 bits is undefined."""
-    bits = 4 * min(max(count, 0), 8)
-    return ~(-1 << bits << bits)
+    """A mask of a word's first `count` bytes."""
+    return _LOW_BYTES[unsigned(min(max(count, 0), 8))]
 
 
 @inlined

@@ -10,6 +10,8 @@ ID_BITS = 20
 MOST_IDS = (1 << ID_BITS) - 1  # also the id that stands for no merge
 LONGEST_PIECE = 24 << 20  # merging takes 24 bytes of memory for each of a piece's
 _POSITION_BITS = 32
+_NO_MERGE = MOST_IDS << _POSITION_BITS
+_SCANNED = 48  # up to this many bytes, looking at every position beats keeping a tree
 
 
 class Merges(NamedTuple):
@@ -25,7 +27,7 @@ def home(left: Any, right: Any, mask: int) -> Any:
 
 
 def make_merges(pairs: np.ndarray, byte_ids: np.ndarray) -> Merges:
-    mask = (8 << len(pairs).bit_length()) - 1
+    mask = (2 << len(pairs).bit_length()) - 1
     left, right = pairs.T
     homes = home(left, right, mask)
     order = np.argsort(homes, kind="stable")
@@ -40,41 +42,53 @@ def merged_id(merges: Merges, left: int, right: int) -> int:
     pair = left << ID_BITS | right
     slot = home(left, right, merges.mask)
     entry = merges.slots[unsigned(slot)]
-    while entry >= 0 and entry >> ID_BITS != pair:
+    while (entry >= 0) & (entry >> ID_BITS != pair):  # as one branch, which is then rarely taken
         slot += 1
         entry = merges.slots[unsigned(slot)]
     return entry & MOST_IDS
 
 
 def enter(tree: Any, size: int, at: int, merged: int) -> None:
-    """Record the merge that could happen at a position, and update the earliest one above it in the tree."""
+    """Record the merge that could happen at a position."""
     node = size + at
     best = merged << _POSITION_BITS | at
     tree[unsigned(node)] = best
-    while node > 1:
+    while size > _SCANNED and node > 1:
         best = min(best, tree[unsigned(node ^ 1)])
         node >>= 1
         tree[unsigned(node)] = best
 
 
+def earliest(tree: Any, size: int) -> int:
+    if size > _SCANNED:
+        return tree[1]
+    even = odd = _NO_MERGE
+    for node in range(size, 2 * size, 2):
+        even, odd = min(even, tree[unsigned(node)]), min(odd, tree[unsigned(node + 1)])
+    return min(even, odd)
+
+
 def merge(text: Any, begin: int, end: int, merges: Merges, ids: Any, spans: Any, tree: Any) -> int:
     """Put the ids of the piece `text[begin:end]` at the start of `ids`, and return their number.
 
-    `ids` and `spans` need the piece's length, and `tree` twice that. A tournament over the positions yields the
-    earliest merge, leftmost first, so a piece of n bytes costs n log n.
+    The earliest merge, leftmost first, is the least of `tree`'s leaves. A long piece keeps a tournament above them,
+    so n bytes cost n log n.
     """
     size = end - begin
     for at in range(size):
         ids[at] = merges.byte_ids[text[unsigned(begin + at)]]
         spans[at] = 1  # a token's length in bytes is kept at its first and its last byte
-    for at in range(size):
-        merged = merged_id(merges, ids[at], ids[at + 1]) if at + 1 < size else MOST_IDS
-        tree[unsigned(size + at)] = merged << _POSITION_BITS | at
-    for node in range(size - 1, 0, -1):
-        tree[unsigned(node)] = min(tree[unsigned(2 * node)], tree[unsigned(2 * node + 1)])
-    while tree[1] >> _POSITION_BITS != MOST_IDS:
-        merged = tree[1] >> _POSITION_BITS
-        at = tree[1] & (1 << _POSITION_BITS) - 1
+    for at in range(size - 1):
+        tree[unsigned(size + at)] = merged_id(merges, ids[at], ids[at + 1]) << _POSITION_BITS | at
+    tree[unsigned(2 * size - 1)] = tree[unsigned(2 * size)] = _NO_MERGE
+    if size > _SCANNED:
+        for node in range(size - 1, 0, -1):
+            tree[node] = min(tree[2 * node], tree[2 * node + 1])
+    while True:
+        best = earliest(tree, size)
+        if best >= _NO_MERGE:
+            break
+        merged, at = best >> _POSITION_BITS, best & (1 << _POSITION_BITS) - 1
         right = at + spans[unsigned(at)]
         after = right + spans[unsigned(right)]
         ids[unsigned(at)] = merged
@@ -94,4 +108,4 @@ def merge(text: Any, begin: int, end: int, merges: Merges, ids: Any, spans: Any,
 
 def make_scratch(size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The `ids`, `spans` and `tree` of `merge`, for pieces of up to `size` bytes."""
-    return np.empty(size, np.int32), np.empty(size, np.int32), np.empty(2 * size, np.int64)
+    return np.empty(size, np.int32), np.empty(size, np.int32), np.empty(2 * size + 1, np.int64)

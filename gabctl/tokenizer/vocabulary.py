@@ -8,6 +8,7 @@ from functools import cached_property, lru_cache
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
+import msgspec
 import numpy as np
 
 from gabctl.errors import InputError
@@ -141,7 +142,7 @@ class BytePairs(Vocabulary):
         return self._encoder.encode(rows, self.marker(END_OF_TEXT) if separate else None)
 
     def to_json(self) -> str:
-        return json.dumps({"reserved": self.reserved, "merges": self.pairs}, separators=(",", ":"))
+        return msgspec.json.encode({"reserved": self.reserved, "merges": self.pairs}).decode()
 
 
 class Characters(Vocabulary):

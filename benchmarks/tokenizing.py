@@ -1,0 +1,196 @@
+"""Learning a vocabulary, sharding and encoding, beside the Rust tokenizers."""
+
+import sys
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+from benchmarks import corpora
+from benchmarks.harness import CACHE, GABCTL, Contender, Figure, Measure, Row, Sample, run_command, seconds
+from gabctl import threads
+
+# Gab's splitting, without the look-ahead that would put the peers on their slower regular-expression engine.
+_PATTERN = r" ?\p{Cased}+|[0-9]{1,3}|\s{1,4}|[\x{10000}-\x{10FFFF}]|[^\s0-9\p{Cased}\x{10000}-\x{10FFFF}]{1,4}"
+_PEER_TRAINERS = {
+    "rustbpe": "import rustbpe; texts = open(path, encoding='utf-8').read().split(separator); "
+    "rustbpe.Tokenizer().train_from_iterator(iter(texts), size, pattern=pattern)",
+    "gigatoken": "import gigatoken; gigatoken.train_bpe(gigatoken.TextFileSource([path], separator), size, [])",
+}
+_FORMS: dict[str, Callable[[], Path]] = {
+    "text": corpora.one_document,
+    "jsonl": partial(corpora.records_file, "jsonl", False),
+    "parquet": partial(corpora.records_file, "parquet", False),
+    "chat-jsonl": partial(corpora.records_file, "jsonl", True),
+    "chat-parquet": partial(corpora.records_file, "parquet", True),
+}
+
+
+def _warmed(measure: Measure) -> Measure:
+    measure()
+    return measure
+
+
+def _train() -> Measure:
+    def measure() -> Sample:
+        with tempfile.TemporaryDirectory(dir=CACHE) as folder:
+            options = "-o", Path(folder, "vocab.json"), "--vocab-size", corpora.VOCABULARY_SIZE
+            return (run_command(*GABCTL, "train-bpe", corpora.text_file("english"), *options).seconds,) * 2
+
+    return _warmed(measure)
+
+
+def _train_peer(name: str) -> Measure:
+    given = str(corpora.text_file("english")), corpora.SEPARATOR, corpora.VOCABULARY_SIZE, _PATTERN
+    program = f"path, separator, size, pattern = {given!r}; {_PEER_TRAINERS[name]}"
+
+    def measure() -> Sample:
+        took = run_command(sys.executable, "-c", program).seconds
+        return tuple(took if name == peer else None for peer in _PEER_TRAINERS)
+
+    return measure
+
+
+def _shard_arguments(path: Path, language: str, folder: str) -> list[str]:
+    options = ["-v", str(corpora.vocabulary_file(language)), "-o", f"{folder}/shards", "--quiet"]
+    return ["shard", str(path), *options, *["--chat"] * ("chat" in path.name)]
+
+
+def _shard(source: Callable[[], Path], language: str) -> Measure:
+    """The whole command, less what it takes on one line. Its caches of pieces start empty each time."""
+    from contextlib import redirect_stdout
+    from io import StringIO
+
+    from gabctl.cli import app
+
+    megabytes = corpora.text_file(language).stat().st_size / 1e6
+
+    def run(arguments: list[str]) -> None:
+        if app.run(arguments):
+            raise RuntimeError("gabctl shard failed")
+
+    def measure() -> Sample:
+        with tempfile.TemporaryDirectory(dir=CACHE) as folder, redirect_stdout(StringIO()):
+            line = Path(folder, "line.txt")
+            line.write_text("One line.")
+            starting = seconds(partial(run, _shard_arguments(line, language, f"{folder}/line")))
+            return megabytes / (seconds(partial(run, _shard_arguments(source(), language, folder))) - starting)
+
+    return _warmed(measure)
+
+
+def _tiktoken(language: str) -> Measure:
+    """The same merges, on documents that are already in memory, with nothing written."""
+    import tiktoken
+
+    from gabctl.tokenizer import read_vocabulary
+
+    tokens = read_vocabulary(corpora.vocabulary_file(language)).tokens
+    ranks = {token: rank for rank, token in enumerate(dict.fromkeys(tokens))}
+    encoding = tiktoken.Encoding("gab", pat_str=_PATTERN, mergeable_ranks=ranks, special_tokens={})
+    documents = corpora.documents(language)
+    texts = ["".join(documents[first : first + 16]) for first in range(0, len(documents), 16)]
+    megabytes = corpora.text_file(language).stat().st_size / 1e6
+    pool = ThreadPoolExecutor(threads.count())
+    encode = partial(encoding.encode_to_numpy, disallowed_special=())
+    return lambda: megabytes / seconds(lambda: list(pool.map(encode, texts)))
+
+
+def _scaling() -> Measure:
+    def run(path: Path) -> tuple[float, float]:
+        with tempfile.TemporaryDirectory(dir=CACHE) as folder:
+            finished = run_command(*GABCTL, *_shard_arguments(path, "english", folder))
+        return finished.seconds, finished.peak_bytes / 1e9
+
+    def measure() -> Sample:
+        (once, small), (tenfold, large) = run(corpora.one_document()), run(corpora.tenfold())
+        return once, tenfold, tenfold / once, small, large
+
+    run(corpora.one_document())
+    return measure
+
+
+def _encode_line() -> Measure:
+    arguments = "encode", "-v", corpora.vocabulary_file("english"), "--text", "How many tokens are in this line?"
+    return _warmed(lambda: run_command(*GABCTL, *arguments).seconds)
+
+
+def _setup(language: str, *sources: Callable[[], Path]) -> None:
+    corpora.TEXT.mkdir(parents=True, exist_ok=True)
+    for make in (partial(corpora.vocabulary_file, language), *sources):
+        make()
+
+
+def _setup_apart(language: str, *sources: Callable[[], Path]) -> Callable[[], object]:
+    """Making the files takes gigabytes, which Linux would count in the peak memory of this process's children."""
+
+    def setup() -> None:
+        from concurrent.futures import ProcessPoolExecutor
+
+        with ProcessPoolExecutor(1) as process:
+            process.submit(_setup, language, *sources).result()
+
+    return setup
+
+
+def _shard_row(name: str, figure: Figure, source: Callable[[], Path], language: str, *peers: Contender) -> Row:
+    ours = Contender("gabctl", partial(_shard, source, language))
+    return Row(f"shard-{name}", [figure], ours, peers, _setup_apart(language, source))
+
+
+def _form_rows() -> list[Row]:
+    def plain(form: str) -> Contender:
+        return Contender("gabctl, as documents", partial(_shard, _FORMS[form], "english"))
+
+    english = Contender("tiktoken", partial(_tiktoken, "english"))
+    rows = [_shard_row("text", Figure("Shard one text file", "MB/s", limit=200), _FORMS["text"], "english", english)]
+    for form, title in (("jsonl", "JSON Lines"), ("parquet", "Parquet")):
+        rows.append(_shard_row(form, Figure(f"Shard {title}", "MB/s", limit=100), _FORMS[form], "english"))
+        chat = Figure(f"Shard conversations from {title}", "MB/s", ratio=0.5)
+        rows.append(_shard_row(f"chat-{form}", chat, _FORMS[f"chat-{form}"], "english", plain(form)))
+    return rows
+
+
+def rows() -> list[Row]:
+    languages = {"chinese": "Chinese", "russian": "Russian", "code": "Python code", "emoji": "emoji-heavy text"}
+    return [
+        Row(
+            "train-bpe",
+            [Figure("Learn 20,000 ids, beside rustbpe", "s", ratio=2), Figure("The same, beside gigatoken", "s", 1)],
+            Contender("gabctl", _train),
+            [Contender(name, partial(_train_peer, name)) for name in _PEER_TRAINERS],
+            _setup_apart("english"),
+            rounds=3,
+        ),
+        *_form_rows(),
+        *(
+            _shard_row(
+                language,
+                Figure(f"Shard {title}", "MB/s", ratio=5),
+                partial(corpora.text_file, language),
+                language,
+                Contender("tiktoken", partial(_tiktoken, language)),
+            )
+            for language, title in languages.items()
+        ),
+        Row(
+            "shard-tenfold",
+            [
+                Figure("Shard one text file, start to finish", "s"),
+                Figure("The same, ten times as long a file", "s"),
+                Figure("Their ratio", "×", limit=11),
+                Figure("Peak memory of the first", "GB", limit=1),
+                Figure("Peak memory of the second", "GB", limit=1),
+            ],
+            Contender("gabctl", _scaling),
+            setup=_setup_apart("english", corpora.one_document, corpora.tenfold),
+            rounds=3,
+        ),
+        Row(
+            "encode-line",
+            [Figure("Encode one line, start to finish", "s", limit=0.5)],
+            Contender("gabctl", _encode_line),
+            setup=_setup_apart("english"),
+        ),
+    ]
