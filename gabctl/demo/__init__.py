@@ -1,3 +1,4 @@
 """The built-in corpus and recipes that `gabctl demo` learns from."""
 
-from gabctl.demo.folder import examples, write_inputs
+from gabctl.demo.corpus import examples
+from gabctl.demo.folder import write_inputs

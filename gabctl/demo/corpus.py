@@ -1,4 +1,4 @@
-"""A small English world in which every question has one right answer: short stories, and sums below 100.
+"""A small English world in which every question has one right answer: short stories, and small sums.
 
 A hash holds back a tenth of all stories and of all pairs of numbers. No training text draws on them, in any wording.
 """
@@ -14,10 +14,12 @@ PLACES = "park beach forest market river garden library farm castle lake school 
 COLOURS = "red blue green yellow pink purple white black".split()
 THINGS = "kite ball hat key boat drum book cup ring lamp bell box".split()
 ANIMALS = "cat dog fox frog duck goat horse rabbit turtle bear".split()
+FOODS = "pear cake plum carrot pie banana sandwich peach".split()
 COUNTED = "apples shells coins stamps marbles stickers".split()
 OPENINGS = "One day", "One morning", "On Sunday", "After lunch", "Last week"
 
-_SKILLS = "Tell me a short story and ask about it, or give me two numbers below 100 to add."
+_MOST_TURNS = 5  # so that every conversation fits the context
+_SKILLS = "Tell me a short story and ask about it, or give me two numbers below 50 to add."
 _SMALL_TALK = {
     ("Hello!", "Hello", "hello", "Hi", "hi", "Hi!", "Hey", "hey", "Good morning!"): f"Hello! {_SKILLS}",
     ("Who are you?", "who are you?", "who are you", "What are you?", "What is your name?"): (
@@ -32,7 +34,10 @@ _OTHER_WORDS = (
     "capital of France meaning life weather today poem about spring sky quantum physics cook rice president moon "
     "python code joke history Rome music planet largest ocean explain gravity your favourite film translate this"
 ).split()
-_SUM_WORDINGS = "What is {} + {}?", "What is {} plus {}?", "what is {} + {}", "Add {} and {}.", "{} + {}", "{}+{}"
+_SUM_WORDINGS = (
+    *("What is {} + {}?", "What is {} plus {}?", "what is {} + {}", "Add {} and {}.", "{} + {}", "{}+{}"),
+    "If {name} has {} {things} and gets {} more, how many is that?",
+)
 
 
 class Exchange(NamedTuple):
@@ -51,26 +56,25 @@ def _held_back(key: object) -> bool:
 
 
 def _any_story(random: Random) -> Story:
-    """Two people each go somewhere, and each finds something or meets an animal."""
-    casts = (random.sample(words, 2) for words in (NAMES, PLACES, COLOURS, THINGS, ANIMALS))
-    sentences, exchanges = [], []
-    for name, place, colour, thing, animal in zip(*casts, strict=True):
-        went = f"{name} went to the {place}."
-        exchanges.append(Exchange(f"Where did {name} go?", went, f"To the {place}."))
-        exchanges.append(Exchange(f"Who went to the {place}?", went, f"It was {name}."))
-        if random.random() < 0.6:
-            then = f"{name} found a {colour} {thing}."
-            exchanges.append(Exchange(f"What did {name} find?", then, f"A {colour} {thing}."))
-            exchanges.append(Exchange(f"Who found the {thing}?", then, f"It was {name}."))
-            exchanges.append(Exchange(f"What colour was the {thing}?", then, f"It was {colour}."))
-        else:
-            then = f"{name} met a {animal}."
-            exchanges.append(Exchange(f"What did {name} meet?", then, f"A {animal}."))
-            exchanges.append(Exchange(f"Who met the {animal}?", then, f"It was {name}."))
-        sentences += [went, then]
-    if random.random() < 0.5:
-        sentences[1], sentences[2] = sentences[2], sentences[1]
-    return Story(" ".join([random.choice(OPENINGS), *sentences]), exchanges)
+    """Someone goes somewhere and does two or three things there, in any order."""
+    name, place, colour, thing, animal, food = map(random.choice, (NAMES, PLACES, COLOURS, THINGS, ANIMALS, FOODS))
+    going = {f"Where did {name} go?": f"To the {place}.", f"Who went to the {place}?": f"It was {name}."}
+    doings = {
+        f"met a {animal}": {f"What did {name} meet?": f"A {animal}.", f"Who met the {animal}?": f"It was {name}."},
+        f"ate a {food}": {f"What did {name} eat?": f"A {food}.", f"Who ate the {food}?": f"It was {name}."},
+        f"found a {colour} {thing}": {
+            f"What did {name} find?": f"A {colour} {thing}.",
+            f"What colour was the {thing}?": f"It was {colour}.",
+        },
+    }
+    done = random.sample(list(doings), random.randint(2, 3))
+    exchanges = [
+        Exchange(question, f"{name} {deed}.", answer)
+        for deed, questions in [(f"went to the {place}", going), *((deed, doings[deed]) for deed in done)]
+        for question, answer in questions.items()
+    ]
+    first = f"{random.choice(OPENINGS)} {name} went to the {place}."
+    return Story(f"{first} There {name} {', '.join(done[:-1])} and {done[-1]}.", exchanges)
 
 
 def _story(random: Random, held_back: bool) -> Story:
@@ -79,25 +83,23 @@ def _story(random: Random, held_back: bool) -> Story:
     return story
 
 
-def _story_question(random: Random, held_back: bool) -> Exchange:
+def _story_questions(random: Random, count: int, held_back: bool) -> list[Exchange]:
+    """The first question brings the story, and the others follow it up."""
     story = _story(random, held_back)
-    question, sentence, answer = random.choice(story.exchanges)
-    return Exchange(f"{story.text} {question}", f"I read that {sentence}", answer)
+    first, *others = (e._replace(trace=f"I read: {e.trace}") for e in random.sample(story.exchanges, count))
+    return [first._replace(question=f"{story.text} {first.question}"), *others]
 
 
 def _sum_question(random: Random, held_back: bool) -> Exchange:
-    while _held_back(sorted(pair := (random.randrange(100), random.randrange(100)))) != held_back:
+    while _held_back(sorted(pair := (random.randrange(50), random.randrange(50)))) != held_back:
         pass
     a, b = pair
     ones = a % 10 + b % 10
     tens = a // 10 + b // 10 + ones // 10
-    carry = " + 1" if ones > 9 else ""
-    trace = f"Ones: {a % 10} + {b % 10} = {ones}. Tens: {a // 10} + {b // 10}{carry} = {tens}. So {a + b}."
-    if random.random() < 0.7:
-        return Exchange(random.choice(_SUM_WORDINGS).format(a, b), trace, f"That makes {a + b}.")
-    name, things = random.choice(NAMES), random.choice(COUNTED)
-    question = f"If {name} has {a} {things} and gets {b} more, how many is that?"
-    return Exchange(question, trace, f"Now {name} has {a + b} {things}.")
+    carry = "+1" if ones > 9 else ""
+    trace = f"Ones: {a % 10}+{b % 10}={ones}. Tens: {a // 10}+{b // 10}{carry}={tens}. So {a + b}."
+    question = random.choice(_SUM_WORDINGS).format(a, b, name=random.choice(NAMES), things=random.choice(COUNTED))
+    return Exchange(question, trace, f"That makes {a + b}.")
 
 
 def _small_talk(random: Random) -> Exchange:
@@ -124,14 +126,23 @@ def conversations(random: Random) -> Iterator[list[Exchange]]:
     """Conversations for fine-tuning. Some have several turns, so that a chat may go on."""
     while True:
         turns = []
-        for _ in range(random.choice([1, 1, 2, 3])):
-            ask = _story_question if random.random() < 0.5 else _sum_question
-            turns.append(_small_talk(random) if random.random() < 0.1 else ask(random, held_back=False))
-        yield turns
+        for topic in random.choices(["story", "sum", "small talk"], [4, 5, 1], k=random.choice([1, 2, 3])):
+            if topic == "story":
+                turns += _story_questions(random, random.randint(1, 3), held_back=False)
+            else:
+                turns.append(_sum_question(random, held_back=False) if topic == "sum" else _small_talk(random))
+        yield turns[:_MOST_TURNS]
 
 
 def unseen_questions(random: Random) -> Iterator[Exchange]:
     """Stories and sums in turn, all of them held back from training."""
     while True:
-        yield _story_question(random, held_back=True)
+        yield from _story_questions(random, 1, held_back=True)
         yield _sum_question(random, held_back=True)
+
+
+def examples() -> list[str]:
+    """A short chat to show the model off with. Its story and its sum are held back from training."""
+    random = Random(7)
+    exchanges = [*_story_questions(random, 2, held_back=True), _sum_question(random, held_back=True)]
+    return ["Who are you?", *(exchange.question for exchange in exchanges)]

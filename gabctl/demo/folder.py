@@ -40,11 +40,6 @@ def _json_lines(records: Iterable[object], count: int) -> str:
     return "".join(f"{json.dumps(record)}\n" for record in islice(records, count))
 
 
-def examples() -> list[str]:
-    """A few questions to show the model off with. Apart from the first, they are held back from training."""
-    return ["Who are you?", *(exchange.question for exchange in islice(corpus.unseen_questions(Random(4)), 3))]
-
-
 def write_inputs(folder: Path, *, force: bool) -> None:
     """Write the files that are missing, or all of them with `force`. Someone else's folder is refused either way."""
     note = folder / "README.txt"
