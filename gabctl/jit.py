@@ -84,10 +84,12 @@ def _announce() -> None:
 class _DiskCache(NullCache):
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
+        # Now, and not at the first call: by then an upgrade may have replaced the sources that were imported.
+        self._fingerprint = _fingerprint(Path(function.__code__.co_filename))
 
     def _entry(self, signature: Any) -> Path:
         name = self._function.__qualname__
-        key = f"{_fingerprint(Path(self._function.__code__.co_filename))} {name} {signature}"
+        key = f"{self._fingerprint} {name} {signature}"
         return cache_folder() / f"{self._function.__name__}-{hashlib.sha256(key.encode()).hexdigest()[:32]}"
 
     def load_overload(self, signature: Any, context: Any) -> Any:

@@ -33,10 +33,10 @@ def project(tmp_path):
     return tmp_path
 
 
-def start(project):
+def start(project, program=PROGRAM):
     environment = os.environ | {"GABCTL_CACHE": str(project / "cache"), "PYTHONPATH": str(project)}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    return subprocess.Popen([sys.executable, "-B", "-c", PROGRAM], cwd=project, env=environment, text=True, **pipes)
+    return subprocess.Popen([sys.executable, "-B", "-c", program], cwd=project, env=environment, text=True, **pipes)
 
 
 def finish(process):
@@ -71,3 +71,9 @@ def test_damaged_entries_are_compiled_again(project):
 def test_a_cache_that_cannot_be_written_only_costs_time(project):
     (project / "cache").write_text("a file in the folder's place stops root too")
     assert finish(start(project)) == ("11 2.0", True)
+
+
+def test_an_edit_during_a_run_does_not_leave_the_old_code_under_the_new_name(project):
+    edit = "p = __import__('pathlib').Path('gabctl/inner.py'); p.write_text(p.read_text().replace('* 2', '* 4'))"
+    assert finish(start(project, PROGRAM.replace("print(", f"{edit}\nprint(")))[0] == "11 2.0"
+    assert finish(start(project))[0] == "21 3.0"

@@ -1,8 +1,9 @@
 """The transformer. Training, scoring and decoding share its one forward pass."""
 
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -202,4 +203,6 @@ class Transformer:
 
     @cached_property
     def _decode(self) -> Callable[[mx.array, ops.Continuations], mx.array]:
-        return ops.decoder(self._continue)
+        return ops.decoder(
+            partial(Transformer._continue, weakref.proxy(self))
+        )  # no cycle, so weights are freed at once

@@ -125,3 +125,13 @@ def test_decoding_stays_right_while_the_number_of_sequences_keeps_changing():
     for count in [*range(1, 12), 11, 1, 6]:
         logits = model.extend([model.new_cache() for _ in range(count)], mx.array(IDS[[0] * count]), [1] * count)
         assert_close(logits, [expected] * count, 2e-5)
+
+
+@pytest.mark.parametrize("dtype", ["f16", "bf16", "q8", "q4"])
+@pytest.mark.parametrize("damage", [np.nan, np.inf])
+def test_a_damaged_weight_stays_visible_in_every_precision(backend, dtype, damage):
+    def cast(weight):
+        weight[0, 0] = damage if weight.shape == (70, 72) else weight[0, 0]
+        return weight.astype(np.float16) if dtype == "f16" else ops.cast(weight, dtype)
+
+    assert not np.isfinite(build(DENSE, cast).logits(IDS[:9])).all()

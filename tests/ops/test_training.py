@@ -52,3 +52,13 @@ def test_the_kernels_refuse_to_give_a_wrong_gradient():
             mx.grad(lambda x: ops.linear(x, weight, "f32").sum())(mx.ones((2, 3)))
         with pytest.raises(RuntimeError, match="belongs in its `scale`"):
             ops.accumulator(doubled_loss)({"w": weight}, {"w": ops.zeros((3, 3))})
+
+
+def test_a_bias_gradient_over_many_tokens_does_not_stall_in_bf16(backend):
+    def objective(weights):
+        experts = ops.FeedForwardWeights(mx.zeros((2, 4, 4)), mx.ones((2, 4, 4)), weights["bias"])
+        x = mx.ones((4096, 4))
+        return ops.mixture(x, mx.zeros((2, 4)), experts, choices=2, precision="bf16", residual=x)[0].sum(), {}
+
+    _, totals = ops.accumulator(objective)({"bias": ops.zeros((2, 4))}, {"bias": ops.zeros((2, 4))})
+    assert_close(totals["bias"], np.full((2, 4), 4096 * 4 * 0.5 * 0.5), 1e-3)  # tokens × width × share × GELU's slope

@@ -30,10 +30,11 @@ def _quantize(
     for row in range(part * each, min((part + 1) * each, rows)):
         for group in range(groups):
             x, end, index = values + (row * columns + group * GROUP), columns - group * GROUP, row * groups + group
-            low, high = splat(np.inf), splat(-np.inf)
+            low, high, damage = splat(np.inf), splat(-np.inf), splat(0)
             for i in range(0, GROUP, LANES):
                 low, high = minimum(low, load(x, i, end)), maximum(high, load(x, i, end))
-            bias = -lane_max(0 - low)
+                damage += load(x, i, end) * 0  # NaN for a weight that is not finite, which must stay that way
+            bias = lane_sum(damage) - lane_max(0 - low)
             scale = (lane_max(high) - bias) / np.float32(top)
             for refit in range(refits + 1):
                 # Codes are chosen against the scale and bias as they are stored.

@@ -1,5 +1,6 @@
 """Matrices as the kernels read them: in place, in whichever layout and precision they are stored."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -116,7 +117,8 @@ def emit_read(code: Code, kind: str, source: Any, row: Any, column: Any, end: An
     if kind == "f16":
         # Move the fields to float32's places, then correct the exponent's bias: no processor needs more than this.
         moved = code.and_(code.shl(code.sext(get(INT16, code.mul(column, INT64(2))), INTS), INTS(13)), INTS(0x8FFFE000))
-        return code.fmul(code.bitcast(moved, FLOATS), FLOATS(2.0**112))
+        finite = code.icmp_unsigned("!=", code.and_(moved, INTS(0x0F800000)), INTS(0x0F800000))
+        return code.fmul(code.bitcast(moved, FLOATS), code.select(finite, FLOATS(2.0**112), FLOATS(math.inf)))
 
     bits = BITS[kind]
     group = code.add(code.lshr(start, INT64((GROUP * bits // 8).bit_length() - 1)), code.udiv(column, INT64(GROUP)))

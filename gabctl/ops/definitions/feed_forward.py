@@ -17,8 +17,8 @@ _SORT_FROM = 64  # with fewer assignments than this, sorting them by expert cost
 def _expert(x: mx.array, weights: FeedForwardWeights, experts: mx.array | None, in_order: bool) -> mx.array:
     hidden = project(x, weights.up, experts, in_order)
     if weights.bias is not None:
-        bias = as_array(weights.bias).astype(x.dtype)
-        hidden = hidden + (bias if experts is None else bias[experts][:, None])
+        bias = as_array(weights.bias)  # added in float32, because its gradient is a sum that would stall in bf16
+        hidden = (hidden + (bias if experts is None else bias[experts][:, None])).astype(x.dtype)
     # MLX's GELU is the erf one. Both activations are fused, even in a pass that is not compiled.
     gate = None if weights.gate is None else project(x, weights.gate, experts, in_order)
     hidden = nn.gelu(hidden) if gate is None else hidden * nn.silu(gate)

@@ -23,6 +23,8 @@ def place(weight: Stored) -> Weight:
 
     def gathered(arrays: list[np.ndarray]) -> mx.array:
         array = to_mlx(np.stack(arrays) if isinstance(weight, tuple) else arrays[0])
+        if array.dtype == mx.float16:  # now, or every step would convert it
+            array = array.astype(mx.bfloat16)
         mx.eval(array)
         return array
 

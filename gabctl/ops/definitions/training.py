@@ -31,6 +31,7 @@ def accumulator(objective: Objective) -> Callable[..., tuple[Tree, Tree]]:
 
     def add_now(weights: Tree, totals: Tree, *inputs: Any) -> tuple[Tree, Tree]:
         result = add(weights, totals, *inputs)
+        totals.clear()  # so that the new totals can take over their buffers
         mx.async_eval(result)  # or every micro-batch's activations would be held at once
         return result
 
