@@ -17,7 +17,8 @@ from gabctl.infer.settings import SettingError
 
 KEYS = {
     "Enter": "Send",
-    'Alt-Enter, \\, """': 'Several lines: Alt-Enter or a final \\ adds one, and """ opens and closes a block',
+    "Alt-Enter, \\ Enter": "Add a line",
+    '"""': "Open or close a block of lines",
     "Up, Ctrl-R": "Recall or search what you typed before",
     "Ctrl-C": "Stop a reply, or clear the line",
     "Ctrl-D": "Leave",
@@ -95,8 +96,8 @@ def _path(text: str, usage: str) -> Path:
     """A path as typed, or as a terminal quotes a file that is dropped on it."""
     try:
         words = shlex.split(text)
-        if words:
-            return Path(words[0] if len(words) == 1 else text).expanduser()
+        if words and (path := Path(words[0] if len(words) == 1 else text).expanduser()).name and not path.is_dir():
+            return path
     except (ValueError, RuntimeError):
         return Path(text)
     raise InputError(f"name a file, as in: {usage}")
@@ -107,7 +108,7 @@ def _save(session: Session, argument: str) -> None:
     path = _path(name.strip(), "/save chat.jsonl")
     if not session.conversation.turns:
         raise InputError("there is nothing to save yet.")
-    path = path if path.suffix else path.with_name(f"{path.name}.jsonl")
+    path = path if path.suffix else Path(f"{path}.jsonl")
     check_output(path, force=name != argument, inputs=[session.model.path])
     save_chat(path, session.conversation)
     _tell(f"Saved {len(session.conversation.turns)} messages to {path}.")
@@ -115,7 +116,7 @@ def _save(session: Session, argument: str) -> None:
 
 def _load(session: Session, argument: str) -> None:
     path = _path(argument, "/load chat.jsonl")
-    path = path if path.suffix or path.exists() else path.with_name(f"{path.name}.jsonl")
+    path = path if path.suffix or path.exists() else Path(f"{path}.jsonl")
     loaded = load_chat(path, session.model.vocabulary, session.engine.context)
     session.conversation = loaded
     for turn in loaded.turns[-2:]:

@@ -3,8 +3,7 @@
 import math
 import os
 import signal
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
 from pathlib import Path
 
 from prompt_toolkit import PromptSession
@@ -79,22 +78,6 @@ def _editor(history: bool) -> PromptSession[str]:
     return editor
 
 
-@contextmanager
-def _catching_interrupt() -> Iterator[Callable[[], bool]]:
-    """Note Ctrl-C instead of raising inside a step, which would leave the cache half written. A second one raises."""
-    caught = []
-
-    def note(*_: object) -> None:
-        caught.append(True)
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-
-    before = signal.signal(signal.SIGINT, note)
-    try:
-        yield lambda: bool(caught)
-    finally:
-        signal.signal(signal.SIGINT, before)
-
-
 def _status(exchange: Exchange, context: int) -> str:
     reply, rate = exchange
     cut = "reached /limit" if reply.limit == reply.settings.max_tokens else "filled the context"
@@ -119,7 +102,7 @@ def _question(session: Session, typed: str) -> str | None:
 
 def _read(editor: PromptSession[str]) -> str:
     try:
-        return editor.prompt()
+        return editor.prompt(handle_sigint=False)
     except KeyboardInterrupt:
         if not editor.default_buffer.text:
             output.say("Ctrl-D or /quit leaves.", "dim")
@@ -131,12 +114,15 @@ def converse(session: Session, *, history: bool) -> None:
     session.engine.warm_up()
     editor = _editor(history)
     output.say(f"Chatting with {session.model.path}. /help lists the commands; Ctrl-D leaves.\n", "dim")
+    # Raised inside a step, Ctrl-C would leave the cache half written, so it is only noted.
+    interrupts: list[int] = []
+    signal.signal(signal.SIGINT, lambda number, _: interrupts.append(number))
     while True:
         turns = list(session.conversation.turns)
         try:
             if question := _question(session, _read(editor)):
-                with _catching_interrupt() as interrupted:
-                    exchange = session.answer(question, interrupted)
+                interrupts.clear()
+                exchange = session.answer(question, lambda: bool(interrupts))
                 output.say(_status(exchange, session.engine.context), "dim")
         except EOFError:
             return

@@ -86,4 +86,6 @@ def _name(model: Path) -> str:
     path = model.absolute()
     if not path.is_file():
         return path.resolve().name
+    if path.parent.parent.name == "snapshots":  # in the Hub's cache: models--OWNER--NAME/snapshots/COMMIT
+        return path.parents[2].name.rpartition("--")[2]
     return path.parent.name if path.stem in ("model", "pytorch_model") else path.stem

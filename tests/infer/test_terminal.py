@@ -87,6 +87,7 @@ def test_messages_take_several_lines_and_commands_edit_the_chat(terminal, tmp_pa
     assert "between 0 and 1" in chat.enter("/top-p 7")
     assert "whole number" in chat.enter("/top-k many")
     assert "No such file" in chat.enter("/load nothing")
+    assert "name a file" in chat.enter("/save .")
     assert "/retry" in chat.enter("/help")
     chat.enter("/limit 5")
     assert re.search(r"limit +5\r", chat.enter("/settings"))
