@@ -1,6 +1,7 @@
 """Any safetensors file: read as maps, written as a stream.
 
-The safetensors library copies on reading, holds every tensor on writing, and has no bfloat16 for NumPy.
+The safetensors library checks and parses the header. It does not move the tensors, because it copies on reading, holds
+every tensor on writing, and has no bfloat16 for NumPy.
 """
 
 import json
@@ -8,10 +9,10 @@ from collections.abc import Iterable, Mapping
 from itertools import chain
 from math import gcd, prod
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Any, NamedTuple
 
-import msgspec
 import numpy as np
+from safetensors import SafetensorError, safe_open
 
 from gabctl import ops
 from gabctl.errors import InputError
@@ -29,13 +30,6 @@ _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _ALIGNMENT = 64
 _LENGTH_BYTES = 8
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-_Count = Annotated[int, msgspec.Meta(ge=0, le=2**48)]
-
-
-class _Entry(msgspec.Struct):
-    dtype: str
-    shape: Annotated[tuple[_Count, ...], msgspec.Meta(max_length=8)]
-    data_offsets: tuple[_Count, _Count]
 
 
 class Layout(NamedTuple):
@@ -47,38 +41,26 @@ class Layout(NamedTuple):
         return prod(self.shape) * self.dtype.itemsize
 
 
-def _cut_off(path: Path, size: int, needed: int) -> InputError:
-    return InputError(f"{path} is cut off: it has {size:,} bytes of {needed:,}. Download or copy it again.")
-
-
 def read_tensors(path: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:
     """Every tensor as a read-only map, and the metadata. Only the header is read. BF16 arrives as `ops.BF16`."""
     data = map_file(path)
-    start = _LENGTH_BYTES + int.from_bytes(data[:_LENGTH_BYTES], "little")
-    if start > _MAX_HEADER_BYTES:
+    position = _LENGTH_BYTES + int.from_bytes(data[:_LENGTH_BYTES], "little")
+    if position > _MAX_HEADER_BYTES:
         raise InputError(f"{path} is not a safetensors file. Check its suffix, or download it again.")
-    if start > len(data):
-        raise InputError(f"{path} is cut off within its header, at {len(data):,} bytes. Download or copy it again.")
     tensors = {}
     try:
-        header = msgspec.json.decode(data[_LENGTH_BYTES:start], type=dict)
-        metadata = msgspec.convert(header.pop("__metadata__", None) or {}, dict[str, str])
-        entries = msgspec.convert(header, dict[str, _Entry])
-        needed = start + max((entry.data_offsets[1] for entry in entries.values()), default=0)
-        if needed > len(data):
-            raise _cut_off(path, len(data), needed)
-        position = 0
-        for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
-            if entry.dtype not in _DTYPES:
-                raise InputError(f"{path}: {name} is stored as {entry.dtype}. Save it in F32, BF16 or F16.")
-            layout = Layout(entry.shape, _DTYPES[entry.dtype])
-            if entry.data_offsets != (position, position + layout.nbytes):
-                raise ValueError(f"the offsets of {name} do not fit its shape and its neighbours")
-            tensors[name] = np.ndarray(*layout, buffer=data, offset=start + position)
-            position += layout.nbytes
-    except (msgspec.DecodeError, ValueError, RecursionError) as error:
-        raise InputError(f"{path} has a damaged safetensors header ({error}). Download or copy it again.") from None
-    return tensors, metadata
+        with safe_open(path, "numpy") as file:
+            for name in file.offset_keys():  # the library has checked that they follow each other without a gap
+                entry = file.get_slice(name)
+                if entry.get_dtype() not in _DTYPES:
+                    raise InputError(f"{path}: {name} is stored as {entry.get_dtype()}. Save it in F32, BF16 or F16.")
+                tensors[name] = np.ndarray(entry.get_shape(), _DTYPES[entry.get_dtype()], data, position)
+                position += tensors[name].nbytes
+            return tensors, file.metadata() or {}
+    except (SafetensorError, ValueError) as error:
+        raise InputError(
+            f"{path} is cut off or damaged: it has {len(data):,} bytes ({error}). Download or copy it again."
+        ) from None
 
 
 def stream_tensors(
@@ -91,14 +73,19 @@ def stream_tensors(
     progress: Progress = no_progress,
 ) -> None:
     """Write a file whole or not at all from `values`, which may come in any order and be made one at a time."""
-    entries, size = {}, 0
+    entries: dict[str, dict[str, Any]] = {}
+    size = 0
     # The format allows no gaps, so the tensors that leave their successors best aligned go first.
     for name in sorted(layouts, key=lambda name: -gcd(layouts[name].nbytes, _ALIGNMENT)):
         layout = layouts[name]
-        entries[name] = _Entry(_DTYPE_NAMES[layout.dtype], layout.shape, (size, size + layout.nbytes))
+        entries[name] = {
+            "dtype": _DTYPE_NAMES[layout.dtype],
+            "shape": layout.shape,
+            "data_offsets": (size, size + layout.nbytes),
+        }
         size += layout.nbytes
     described = {"__metadata__": dict(metadata)} if metadata else {}
-    text = json.dumps(described | msgspec.to_builtins(entries), separators=(",", ":")).encode()
+    text = json.dumps(described | entries, separators=(",", ":")).encode()
     text += b" " * (-(_LENGTH_BYTES + len(text)) % _ALIGNMENT)
     header = np.frombuffer(len(text).to_bytes(_LENGTH_BYTES, "little") + text, np.uint8)
     size += header.size
@@ -107,7 +94,7 @@ def stream_tensors(
         for name, array in values:
             if (array.shape, array.dtype) != layouts[name]:
                 raise ValueError(f"{name} is {array.dtype} {array.shape}, not {layouts[name]}")
-            yield header.size + entries.pop(name).data_offsets[0], array
+            yield header.size + entries.pop(name)["data_offsets"][0], array
         if entries:
             raise ValueError(f"no value came for {', '.join(entries)}")
 
