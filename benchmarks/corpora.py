@@ -96,6 +96,10 @@ def one_document() -> Path:
     return _made("english-whole.txt", lambda: iter(documents("english")))
 
 
+def one_line() -> Path:
+    return _made("line.txt", lambda: iter(["One line."]))
+
+
 def tenfold() -> Path:
     return _made("english-tenfold.txt", lambda: iter([one_document().read_text()] * 10))
 

@@ -1,7 +1,9 @@
 """Learning a vocabulary, sharding and encoding, beside the Rust tokenizers."""
 
+import os
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -66,18 +68,17 @@ def _shard(source: Callable[[], Path], language: str) -> Measure:
 
     megabytes = corpora.text_file(language).stat().st_size / 1e6
 
-    def run(arguments: list[str]) -> None:
-        if app.run(arguments):
-            raise RuntimeError("gabctl shard failed")
-
-    def measure() -> Sample:
+    def run(path: Path) -> float:
+        os.sync()  # or this run's flush to disk would wait for other files too
         with tempfile.TemporaryDirectory(dir=CACHE) as folder, redirect_stdout(StringIO()):
-            line = Path(folder, "line.txt")
-            line.write_text("One line.")
-            starting = seconds(partial(run, _shard_arguments(line, language, f"{folder}/line")))
-            return megabytes / (seconds(partial(run, _shard_arguments(source(), language, folder))) - starting)
+            began = time.perf_counter()
+            if app.run(_shard_arguments(path, language, folder)):
+                raise RuntimeError("gabctl shard failed")
+            return time.perf_counter() - began
 
-    return _warmed(measure)
+    line = corpora.one_line()
+    starting = min(run(line) for _ in range(5))
+    return _warmed(lambda: megabytes / (run(source()) - starting))
 
 
 def _tiktoken(language: str) -> Measure:

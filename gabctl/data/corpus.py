@@ -10,8 +10,8 @@ import numpy as np
 
 from gabctl.data.blocks import BLOCK_BYTES, Block, Parsed
 from gabctl.data.records import Reading
-from gabctl.data.sources import ARROW, LINES, PARQUET, TEXT, Source, Stream, Unreadable, open_source
-from gabctl.data.text_files import check_text, json_blocks, line_blocks, text_blocks
+from gabctl.data.sources import ARROW, PARQUET, TEXT, Source, Stream, Unreadable, open_source
+from gabctl.data.text_files import check_text, json_blocks, text_blocks
 from gabctl.data.workers import Workers
 from gabctl.errors import InputError
 from gabctl.tokenizer import Vocabulary
@@ -72,7 +72,7 @@ class Corpus:
         check_text(stream)
         if stream.form == TEXT:
             return text_blocks(stream, self._rules, bool(self.reading.chat))
-        return line_blocks(stream) if stream.form == LINES else json_blocks(stream)
+        return json_blocks(stream)
 
     def _blocks(self, source: Source) -> Iterator[Block]:
         try:

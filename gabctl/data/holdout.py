@@ -31,7 +31,7 @@ class HoldOut(msgspec.Struct):
         if not self.tail_only:
             return rows.take(~held), rows.take(held)
         cuts = rows.ends.copy()
-        cuts[held] = [_tail_start(rows, row, vocabulary) for row in np.flatnonzero(held)]
+        cuts[held] = [_tail_start(rows, row, vocabulary) for row in np.flatnonzero(held).tolist()]
         held = cuts < rows.ends
         heads = Rows(rows.text, rows.begins, cuts, np.where(held, rows.flags & ~np.uint8(CLOSES), rows.flags))
         return heads, Rows(rows.text, cuts, rows.ends, rows.flags).take(held)

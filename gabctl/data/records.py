@@ -120,7 +120,7 @@ def _content(value: Any, name: str) -> str:
         return str(value)
     if type(value) is not list:
         raise BadRecord(f'"{name}" is {_kind(value)}, not text. Mend the record')
-    parts = [part.get("text") if isinstance(part, dict) else part for part in value]
+    parts: list[Any] = [part.get("text") if isinstance(part, dict) else part for part in value]
     if not all(type(part) is str for part in parts):
         raise BadRecord(f'"{name}" has a part that is not text, such as an image. Remove the record')
     return "".join(parts)
@@ -180,7 +180,7 @@ def _exchange(record: dict[str, Any], layout: Layout, roles: Mapping[str, str]) 
 
     assert layout.question
     assert layout.answer
-    messages = []
+    messages: list[Message] = []
     if layout.history and record[layout.history]:
         earlier = record[layout.history]
         if type(earlier) is not list or any(type(pair) is not list or len(pair) != 2 for pair in earlier):

@@ -168,7 +168,7 @@ class Stream:
             yield self._file
             return
         with tempfile.TemporaryFile() as copy:
-            shutil.copyfileobj(self, copy)
+            copy.writelines(iter(lambda: self.read(1 << 20), b""))
             copy.flush()
             yield copy
 

@@ -13,7 +13,7 @@ import numpy as np
 from gabctl.data.blocks import BLOCK_BYTES, LARGEST_RECORD, RECORD_FAULTS, Block, Parsed
 from gabctl.data.records import BadRecord, conversation_row, parse_written, record_row, unix_lines
 from gabctl.data.sections import cut_sections
-from gabctl.data.sources import BYTE_ORDER_MARK, Stream, Unreadable
+from gabctl.data.sources import BYTE_ORDER_MARK, JSON, Stream, Unreadable
 from gabctl.tokenizer import END_OF_TEXT
 from gabctl.tokenizer.kernels import kernel
 from gabctl.tokenizer.merging import LONGEST_PIECE
@@ -24,7 +24,7 @@ _SEPARATOR = END_OF_TEXT.encode()
 _WIDE_MARKS = codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE
 _JSON_SPACE = b" \t\r\n"
 _OPENS_ARRAY = re.compile(rb"(\xef\xbb\xbf)?\s*\[")
-_SPREAD_OBJECT = re.compile(rb"(\xef\xbb\xbf)?\s*\{[ \t\r]*\n")
+_SPREAD = re.compile(rb"(\xef\xbb\xbf)?\s*[\[{][ \t\r]*\n")
 _decode_json = msgspec.json.Decoder().decode
 
 
@@ -150,7 +150,7 @@ def _parse_lines(name: str, line: int, text: bytes, parsed: Parsed) -> None:
     _parse_json(name, line, text.split(b"\n"), 1, parsed)
 
 
-def line_blocks(stream: Stream) -> Iterator[Block]:
+def _line_blocks(stream: Stream) -> Iterator[Block]:
     chunks = _Chunks(stream, LARGEST_RECORD, "record")
     for text in chunks:
         end = len(text) if chunks.ended else text.rfind(b"\n") + 1
@@ -214,7 +214,8 @@ def _object_blocks(stream: Stream) -> Iterator[Block]:
 
 
 def json_blocks(stream: Stream) -> Iterator[Block]:
-    """A `.json` file is an array of records, one record spread over lines, or often JSON Lines."""
-    if _OPENS_ARRAY.match(stream.head):
+    """An array of records, one record spread over lines, or JSON Lines. People give each of them either suffix."""
+    spread = _SPREAD.match(stream.head)
+    if _OPENS_ARRAY.match(stream.head) and (spread or stream.form == JSON):  # a line may be a list of messages
         return _array_blocks(stream)
-    return _object_blocks(stream) if _SPREAD_OBJECT.match(stream.head) else line_blocks(stream)
+    return _object_blocks(stream) if spread else _line_blocks(stream)

@@ -31,8 +31,8 @@ def inlined(function: Callable[..., Any]) -> Any:
 
 for _function in (kind_at, home, merged_id, enter, earliest):
     inlined(_function)
-for _function in (marker_length, split, merge):
-    register_jitable(**_OPTIONS)(_function)
+for _large_function in (marker_length, split, merge):
+    register_jitable(**_OPTIONS)(_large_function)
 
 
 @kernel

@@ -45,7 +45,7 @@ def _last_cut(vocabulary: Vocabulary, text: bytes, plain: bool) -> int:
     count = compiled_split(np.frombuffer(text, np.uint8), 0, len(text), vocabulary.rules, not plain, bounds)
     # A piece can change only if a marker, or the letter after a space, would end beyond the text.
     undecided = max((len(marker.encode()) for marker in vocabulary.reserved), default=0) + 2
-    return int(bounds[max(np.searchsorted(bounds[:count], len(text) - undecided) - 1, 0)])
+    return int(bounds[max(int(np.searchsorted(bounds[:count], len(text) - undecided)) - 1, 0)])
 
 
 def decode_stream(vocabulary: Vocabulary, stream: IO[bytes], name: str) -> Iterator[bytes]:

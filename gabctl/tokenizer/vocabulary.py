@@ -95,7 +95,7 @@ class Vocabulary(ABC):
 
 def _as_views(tables: Any) -> Any:
     """Uncompiled code indexes a memoryview faster than an array, and gets integers that cannot wrap around."""
-    return [memoryview(table) if isinstance(table, np.ndarray) else table for table in tables]
+    return [table.data if isinstance(table, np.ndarray) else table for table in tables]
 
 
 class BytePairs(Vocabulary):

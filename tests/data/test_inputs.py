@@ -40,6 +40,7 @@ FORMS = {
     "capitals.ndjson": json_lines({"Content": text, "score": float("nan")} for text in DOCUMENTS).encode(),
     "crlf-inside.jsonl": json_lines({"text": text.replace("\n", "\r\n")} for text in DOCUMENTS).encode(),
     "lines.json": LINES,
+    "array.jsonl": json.dumps(RECORDS, indent=1).encode(),
     "a.json": json.dumps(RECORDS).encode(),
     "windows.json": windows(json.dumps(RECORDS, indent=2, ensure_ascii=False).encode() + b"\n"),
     "strings.json": json.dumps(DOCUMENTS).encode(),
