@@ -6,6 +6,7 @@ import typer
 
 from gabctl.cli import output
 from gabctl.cli.options import JsonFlag, QuietFlag
+from gabctl.cli.recipe_new import new
 
 EXAMPLES = {"recipe": "gabctl recipe show gab1b > mine.toml"}
 
@@ -47,3 +48,6 @@ def keys() -> None:
     from gabctl.train.settings import Recipe
 
     print(to_toml(Recipe(), unset_keys=True), end="")
+
+
+recipe.command(epilog="\b\nExample:\n  gabctl recipe new --time 2h -o mine.toml")(new)

@@ -52,7 +52,7 @@ def _show_plan(request: "Request", folder: Path, workers: int, as_json: bool) ->
     from gabctl.train import budget
     from gabctl.train.job import prepare
     from gabctl.train.run import Run
-    from gabctl.train.schedule import learning_rate, warmup_steps
+    from gabctl.train.schedule import last_peak_step, learning_rate, warmup_steps
 
     job = prepare(request, None, workers, dry=True)
     settings, optimizer, needs = job.recipe.train, job.recipe.optimizer, budget.estimate(job)
@@ -76,7 +76,9 @@ def _show_plan(request: "Request", folder: Path, workers: int, as_json: bool) ->
     else:
         for stage in job.stages:
             plan[f"steps {stage.steps[0]:,} to {stage.steps[-1]:,}"] = f"{stage.rows:,} rows, context {stage.context:,}"
-        plan["lr schedule"] = f"up to {optimizer.lr:.3g} at step {warmup:,}, then {optimizer.schedule} to {final:.3g}"
+        peak = last_peak_step(optimizer, settings.steps)
+        rise = f"up to {optimizer.lr:.3g} at step {warmup:,}" + f", held to step {peak:,}" * (peak > warmup)
+        plan["lr schedule"] = f"{rise}, then {optimizer.schedule} to {final:.3g}"
         plan |= {"memory": output.scaled(needs.memory * workers, "B"), "disk": output.scaled(needs.disk, "B")}
     output.show(plan, as_json)
     job.tell_notes()

@@ -48,7 +48,7 @@ def _activation_bytes(job: Job) -> int:
 def estimate(job: Job) -> Budget:
     settings, shapes = job.recipe.train, job.trained_shapes
     model, trained = 4 * count_parameters(job.config), _float32_bytes(shapes)
-    optimizer = sum(map(_float32_bytes, make_optimizer(job.recipe.optimizer).state_shapes(shapes).values()))
+    optimizer = sum(map(_float32_bytes, make_optimizer(job.recipe).state_shapes(shapes).values()))
     adapters = trained if job.recipe.lora.rank else 0
     stored_bits = _BITS[job.base.dtype if job.base else "f32"]
     frozen = int(model * min(stored_bits, _BITS[settings.precision]) / 32) if adapters else 0

@@ -18,7 +18,7 @@ from gabctl.train.settings import DataSettings, Recipe
 
 Notes: TypeAlias = list[tuple[int, str]]  # what to tell the user once the run is sure to start, with its log level
 
-_DEFAULT_FOLDERS = {"pretrain": "data/pretrain", "finetune": "data/chat"}
+DEFAULT_FOLDERS = {"pretrain": "data/pretrain", "finetune": "data/chat"}
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def _open(kind: Kind, recipe: Recipe, folder: str) -> Shards:
         cause = "is a file, not a shard folder" if Path(folder).exists() else "does not exist"
         raise InputError(
             f"{folder} {cause}. Name shards with --data, or make them:\n"
-            + _how_to_make(kind, recipe, _DEFAULT_FOLDERS[kind] if Path(folder).exists() else folder)
+            + _how_to_make(kind, recipe, DEFAULT_FOLDERS[kind] if Path(folder).exists() else folder)
         )
     shards = open_shards(folder)
     if shards.chat and kind == "pretrain":
@@ -90,7 +90,7 @@ def _chat_part(name: str, share: Fraction, shards: Shards, length: int, seed: in
 
 def open_inputs(kind: Kind, recipe: Recipe, base: StoredModel | None, notes: Notes, *, optional: bool) -> Inputs | None:
     """The recipe's data, in blocks of its longest context. `optional` data gives None where it does not exist."""
-    shares = recipe.data.mix or {recipe.data.path or _DEFAULT_FOLDERS[kind]: 1.0}
+    shares = recipe.data.mix or {recipe.data.path or DEFAULT_FOLDERS[kind]: 1.0}
     if optional and not all(Path(folder).exists() for folder in shares):
         return None
     opened = {folder: _open(kind, recipe, folder) for folder in shares}

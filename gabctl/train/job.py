@@ -30,7 +30,7 @@ from gabctl.train.step import Assemble
 log = logging.getLogger(__name__)
 
 _MICRO_TOKENS = {"cpu": 2048, "gpu": 8192}
-_ASSUMED_VOCAB = {"gab": 4096, "wikigpt": WIKIGPT_25M.vocab}
+ASSUMED_VOCAB = {"gab": 4096, "wikigpt": WIKIGPT_25M.vocab}
 _ASSUMED_TOKENS = 1_000_000
 
 
@@ -62,8 +62,8 @@ class Job:
 
     @property
     def trained_shapes(self) -> Shapes:
-        if rank := self.recipe.lora.rank:
-            return lora.adapter_shapes(self.config, rank)
+        if self.recipe.lora.rank:
+            return lora.adapter_shapes(self.config, self.recipe.lora)
         return {name: tensor.shape for name, tensor in tensors(self.config).items()}
 
     @property
@@ -86,11 +86,11 @@ class Job:
         """The trained weights before the first step, or `blank` ones for a checkpoint to fill."""
         if blank:
             return zeros(self.trained_shapes)
-        if self.recipe.lora.rank:
-            return lora.initial_adapters(self.trained_shapes, self.recipe.train.seed)
+        if self.base and self.recipe.lora.rank:
+            return lora.initial_adapters(self.base, self.trained_shapes, self.recipe.train.seed)
         if self.base:
             return {name: start.trainable(weight) for name, weight in self.base.weights.items()}
-        return initial_weights(self.config, self.recipe.train.seed)
+        return initial_weights(self.config, self.recipe.train.seed, self.recipe.train.init)
 
     def assemble(self) -> Assemble:
         return lora.adapting(self.base, self.recipe.train.precision) if self.base and self.recipe.lora.rank else dict
@@ -176,7 +176,7 @@ def prepare(request: Request, earlier: Recipe | None, workers: int, *, dry: bool
             raise InputError("fine-tuning needs a model to start from. Pass one with --from, as in --from runs/mini.")
         notes.append((logging.INFO, "Without --from, these figures are for Gab 1B."))
         config = _inherited_config(GAB_1B, tables, changes, notes)
-    shape = config or _new_config(recipe.model, _ASSUMED_VOCAB[recipe.model.family])
+    shape = config or _new_config(recipe.model, ASSUMED_VOCAB[recipe.model.family])
     settings = changed(settings, context_schedule=_contexts(kind, settings, shape.context))
 
     inputs = open_inputs(kind, changed(recipe, train=settings), base, notes, optional=dry)

@@ -11,6 +11,8 @@ from gabctl.formats.mapping import release, row_major
 from gabctl.formats.stored import cast_releasing, expert_part, file_name
 from gabctl.model import ModelConfig, Tensor, tensors
 from gabctl.train.optimizers import Shapes
+from gabctl.train.settings import LoraSettings
+from gabctl.train.start import trainable
 from gabctl.train.step import Assemble
 
 
@@ -18,20 +20,22 @@ def _adapted(config: ModelConfig) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in tensors(config).items() if tensor.role in ("attention", "feed_forward")}
 
 
-def adapter_shapes(config: ModelConfig, rank: int) -> Shapes:
-    shapes: dict[str, tuple[int, ...]] = {}
+def adapter_shapes(config: ModelConfig, settings: LoraSettings) -> Shapes:
+    """All that is trained. A tensor under its own name takes the frozen one's place."""
+    rank, whole = settings.rank, ("embedding", "output") if settings.embedding else ()
+    shapes = {name: tensor.shape for name, tensor in tensors(config).items() if tensor.role in whole}
     for name, tensor in _adapted(config).items():
         *stack, outputs, inputs = tensor.shape
         shapes |= {f"{name}.reduce": (*stack, rank, inputs), f"{name}.expand": (*stack, outputs, rank)}
     return shapes
 
 
-def initial_adapters(shapes: Shapes, seed: int) -> ops.Tree:
+def initial_adapters(base: StoredModel, shapes: Shapes, seed: int) -> ops.Tree:
     """`expand` starts at zero, so the first model is the frozen one."""
     random, adapters = np.random.default_rng(seed), {}
     for name, shape in shapes.items():
         bound = shape[-1] ** -0.5 if name.endswith(".reduce") else 0
-        adapters[name] = ops.own(random.uniform(-bound, bound, shape).astype(np.float32))
+        adapters[name] = trainable(base.weights[name] if name in base.weights else random.uniform(-bound, bound, shape))
     return adapters
 
 
@@ -50,7 +54,8 @@ def adapting(base: StoredModel, precision: ops.Precision) -> Assemble:
         frozen[name] = ops.place(_narrowed(weight, adapted[name]) if narrow else weight)
 
     def assemble(adapters: ops.Tree) -> dict[str, ops.Weight]:
-        return frozen | {
+        weights = {name: adapters.get(name, weight) for name, weight in frozen.items()}
+        return weights | {
             name: ops.Adapted(frozen[name], adapters[f"{name}.reduce"], adapters[f"{name}.expand"]) for name in adapted
         }
 
@@ -69,7 +74,7 @@ def write_merged(path: Path, base: StoredModel, adapters: Mapping[str, np.ndarra
 
     def merge(name: str, weight: np.ndarray) -> np.ndarray:
         if name not in pairs:
-            return weight
+            return adapters.get(name, weight)
         merged = row_major(weight) + np.matmul(*pairs[name])
         release(weight)
         return merged

@@ -8,19 +8,26 @@ from typing import NamedTuple
 
 from gabctl.train.settings import OptimizerSettings, TrainSettings
 
-# How much of the fall from the peak to the final rate is left, by the share done of the steps after the warm-up.
-DECAYS: dict[str, Callable[[float], float]] = {"cosine": lambda done: (1 + math.cos(math.pi * done)) / 2}
+# How much of the fall from the peak to the final rate is left, by the share done of the fall's steps.
+DECAYS: dict[str, Callable[[float], float]] = {
+    "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
+    "linear": lambda done: 1 - done,
+}
 
 
 def warmup_steps(settings: OptimizerSettings, steps: int) -> int:
     return max(1, round(settings.warmup * steps))
 
 
+def last_peak_step(settings: OptimizerSettings, steps: int) -> int:
+    return max(warmup_steps(settings, steps), int(settings.hold_until * steps))
+
+
 def learning_rate(settings: OptimizerSettings, step: int, steps: int) -> float:
-    warmup = warmup_steps(settings, steps)
-    if step <= warmup:
-        return settings.lr * step / warmup
-    left = DECAYS[settings.schedule]((step - warmup) / (steps - warmup))
+    warmup, peak = warmup_steps(settings, steps), last_peak_step(settings, steps)
+    if step <= peak:
+        return settings.lr * min(step, warmup) / warmup
+    left = DECAYS[settings.schedule]((step - peak) / (steps - peak))
     return settings.lr * (settings.final_lr_fraction + (1 - settings.final_lr_fraction) * left)
 
 

@@ -55,6 +55,7 @@ class TrainSettings(Table, frozen=True):
         tuple[tuple[Share, Size], ...], about("[share of the steps done, context] pairs; default: the model's context")
     ] = ()
     precision: Annotated[Literal["bf16", "f32"], about('"bf16" or "f32" products; weights stay float32')] = "bf16"
+    init: Annotated[Literal["published", "identity"], about('"published", or "identity": blocks add 0')] = "published"
     seed: Annotated[int, Meta(ge=0, le=2**63 - 1), about("for initial weights, the data's order and dropout")] = 0
     eval_every: Annotated[Count, about("steps between held-out losses; default: a tenth of the run, 2,000 at most")] = 0
     eval_tokens: Annotated[Count, about("the most held-out tokens to read from each shard folder")] = 262_144
@@ -65,13 +66,16 @@ class TrainSettings(Table, frozen=True):
 
 
 class OptimizerSettings(Table, frozen=True):
-    name: Annotated[Literal["adamw"], about('"adamw"')] = "adamw"
+    name: Annotated[Literal["adamw", "muon"], about('"adamw", or "muon" for the blocks\' matrices')] = "adamw"
     lr: Annotated[Positive, about("peak learning rate; default: 3e-4, or by the model's width for fine-tuning")] = 0.0
-    schedule: Annotated[Literal["cosine"], about('how the rate falls after the warm-up: "cosine"')] = "cosine"
+    schedule: Annotated[Literal["cosine", "linear"], about('how the rate falls: "cosine" or "linear"')] = "cosine"
     warmup: Annotated[Share, about("share of the steps over which the rate rises")] = 0.01
+    hold_until: Annotated[Decay, about("share of the steps done when the rate starts to fall")] = 0.0
     final_lr_fraction: Annotated[Share, about("the last rate as a share of the peak")] = 0.1
     betas: Annotated[tuple[Decay, Decay], about("decay of AdamW's two moments")] = (0.9, 0.999)
     epsilon: Annotated[Positive, about("added to the root of the second moment")] = 1e-8
+    momentum: Annotated[Decay, about("decay of Muon's momentum")] = 0.9
+    experts_every: Annotated[Size, about("Muon moves an expert once in this many steps, that many times as far")] = 4
     weight_decay: Annotated[NotNegative, about("decoupled, on every parameter")] = 0.01
     clip: Annotated[NotNegative, about("largest global gradient norm; 0 does not clip")] = 1.0
 
@@ -84,6 +88,7 @@ class RoutingSettings(Table, frozen=True):
 
 class LoraSettings(Table, frozen=True):
     rank: Annotated[int, Meta(ge=0, le=4096), about("rank of the adapters; 0 trains every weight instead")] = 0
+    embedding: Annotated[bool, about("train the embedding too, which has to learn the chat markers")] = False
 
 
 class Recipe(Table, frozen=True):

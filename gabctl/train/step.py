@@ -52,7 +52,7 @@ class Trainer:
     ) -> None:
         self.config, self.weights, self.recipe = config, weights, recipe
         self._assemble, self._team = assemble, team or Team()
-        self._optimizer = make_optimizer(recipe.optimizer)
+        self._optimizer = make_optimizer(recipe)
         shapes = {name: weight.shape for name, weight in weights.items()}
         self.state = state or {name: zeros(tree) for name, tree in self._optimizer.state_shapes(shapes).items()}
         self.updates = 0

@@ -10,8 +10,9 @@ from gabctl.ops.backend import operation
 from gabctl.ops.definitions.linear import matmul
 from gabctl.ops.weights import Precision
 
-# Each round maps a singular value x to ax + bx³ + cx⁵.
-ROUNDS = [(3.4445, -4.775, 2.0315)] * 4
+# Each round maps a singular value x to ax + bx³ + cx⁵, the closest such curve to 1 over what the round before
+# leaves, with 2% to spare for rounding. Together they take all of 0.01 to 1 into 0.7 to 1.3.
+ROUNDS = (7.2182, -19.547, 13.7314), (3.8846, -3.2637, 0.72), (2.6741, -1.9233, 0.4201)
 TINY = 1e-30  # under a trace, so that a matrix without gradients does not move
 
 
