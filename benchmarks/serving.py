@@ -20,7 +20,8 @@ from gabctl.model import GAB_1B
 
 REPLY_TOKENS = 128
 TURN_TOKENS = 100  # in each of the nine replies before the tenth
-CLIENTS, CLIENT_TOKENS = 16, 96
+CLIENTS, CLIENT_TOKENS = 16, 64
+PEER_STEPS = 16  # its contexts stay shorter than the clients', and it reads no prompts and samples nothing
 
 _PROMPT = "\x1b[?2004h"  # the line editor turns bracketed paste on whenever it is ready
 _SENT = "\x1b[?2004l"
@@ -178,7 +179,7 @@ def serve_clients(clients: int) -> Measure:
 
 
 def llama_clients(flash: bool, unified: bool) -> Measure:
-    measure = llama.batched(GAB_1B, "q8", CLIENTS, CLIENT_TOKENS // 2, flash, unified)
+    measure = llama.batched(GAB_1B, "q8", CLIENTS, PEER_STEPS, flash, unified)
     return lambda: (None, measure())
 
 
