@@ -143,6 +143,6 @@ def unseen_questions(random: Random) -> Iterator[Exchange]:
 
 def examples() -> list[str]:
     """A short chat to show the model off with. Its story and its sum are held back from training."""
-    random = Random(7)
+    random = Random(11)
     exchanges = [*_story_questions(random, 2, held_back=True), _sum_question(random, held_back=True)]
     return ["Who are you?", *(exchange.question for exchange in exchanges)]
