@@ -66,7 +66,7 @@ class _Shell:
         output.say(f"\n[{number}/{len(_STEPS) + 2}] {title}", "bold")
 
     def run(self, command: str, *, turns: list[str] | None = None) -> str:
-        """What it prints is returned if it is JSON, and is otherwise a message like the demo's own."""
+        """What it prints is returned if it is JSON, and is otherwise shown on one line."""
         words = command.split()
         words += self._model_flags if words[0] in _RUN_MODELS else []
         output.say(f"$ gabctl {shlex.join(words)}", "cyan")
@@ -88,7 +88,7 @@ class _Shell:
                 f"`gabctl {words[0]}` failed. `gabctl demo` goes on from here; with --force it starts again."
             )
         if printed and "--json" not in words:
-            output.say(printed.rstrip(), "dim")
+            output.say(" · ".join(" ".join(line.split()) for line in printed.splitlines()), "dim")
         return printed
 
 
