@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -15,6 +15,8 @@ def check_output(path: Path, *, force: bool, inputs: Iterable[Path] = ()) -> Non
         return
     if any(source.exists() and path.samefile(source) for source in inputs):
         raise InputError(f"{path} is also an input, and writing would destroy it. Choose another output.")
+    if not (path.is_file() or path.is_dir()) or path.absolute().parent == Path("/dev"):
+        raise InputError(f"{path} is a device or a pipe, and writing would replace it. Name an ordinary file.")
     if not force:
         raise InputError(f"{path} already exists. Choose another output, or pass --force to replace it.")
 
@@ -35,6 +37,8 @@ def write_whole(path: Path, *, sync: bool = True) -> Iterator[BinaryIO]:
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         with partial.open("wb") as file:
+            with suppress(OSError):  # a private file stays private when it is replaced
+                os.fchmod(file.fileno(), path.stat().st_mode & 0o777)
             yield file
             if sync:
                 file.flush()

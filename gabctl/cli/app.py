@@ -1,16 +1,19 @@
 """The `gabctl` program: its commands, and how errors become messages and exit statuses."""
 
+import io
 import os
 import signal
 import sys
+from contextlib import suppress
 from importlib import import_module
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from gabctl import __version__
 from gabctl.cli import output
-from gabctl.errors import GabError, InputError
+from gabctl.errors import GabError, explained
 
 # A command's module in gabctl.cli, and its function (or its Typer, for a command with subcommands) there.
 COMMANDS = {
@@ -71,31 +74,42 @@ def build(only: str | None = None) -> typer.Typer:
     return app
 
 
+def _status_of(arguments: list[str]) -> int:
+    try:
+        build(arguments[0] if arguments else None)(arguments, prog_name="gabctl")
+    except SystemExit as stop:
+        if isinstance(stop.__context__, BrokenPipeError):  # Typer makes it status 1, which means a failed check
+            raise stop.__context__ from None
+        return int(stop.code or 0)
+    return 0
+
+
 def run(arguments: list[str]) -> int:
     """Run one command line and return its exit status."""
     output.start()
     try:
-        try:
-            build(arguments[0] if arguments else None)(arguments, prog_name="gabctl")
-        finally:
-            sys.stdout.flush()
-    except SystemExit as stop:
-        return int(stop.code or 0)
+        status = _status_of(arguments)
+        sys.stdout.flush()
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    except GabError as error:
-        output.error(str(error))
-        return error.exit_status
     except BrokenPipeError:
-        return 0
-    except OSError as error:
-        output.error(f"{error.filename}: {error.strerror}." if error.filename else str(error))
-        bad_path = FileNotFoundError | FileExistsError | IsADirectoryError | NotADirectoryError | PermissionError
-        return (InputError if isinstance(error, bad_path) else GabError).exit_status
-    return 0
+        return 128 + signal.SIGPIPE  # never 0, because a check or a run may have been cut short
+    except (GabError, OSError) as error:
+        failure = explained(error) if isinstance(error, OSError) else error
+        with suppress(OSError):  # the results so far come before the error
+            sys.stdout.flush()
+        output.error(str(failure))
+        return failure.exit_status
+    return status
 
 
 def main() -> None:
+    for name, mode in ("stdin", "r"), ("stdout", "w"), ("stderr", "w"):
+        if getattr(sys, name) is None:  # closed by whatever started the program
+            setattr(sys, name, Path(os.devnull).open(mode))  # noqa: SIM115
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Files and pipes get UTF-8, which is all that gabctl reads. What cannot be encoded is spelt out.
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
     # No command calls BLAS, whose idle threads would only compete with the kernels'.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # The Hub client's own warnings would ignore --quiet; a download that fails is reported like any other error.

@@ -18,7 +18,7 @@ from prompt_toolkit.output.vt100 import Vt100_Output
 from gabctl.cli import output
 from gabctl.cli.chat_commands import COMMANDS, run_command
 from gabctl.cli.chat_session import Exchange, Session
-from gabctl.errors import InputError
+from gabctl.errors import InputError, explained
 
 _FENCE = '"""'
 
@@ -132,5 +132,5 @@ def converse(session: Session, *, history: bool) -> None:
         except BrokenPipeError:
             raise
         except OSError as error:
-            output.error(f"{error.filename}: {error.strerror}.")
+            output.error(str(explained(error)))
         output.say("")

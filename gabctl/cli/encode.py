@@ -1,4 +1,3 @@
-import os
 import sys
 from collections.abc import Iterable
 from itertools import cycle
@@ -36,7 +35,7 @@ def _print_ids(chunks: Iterable["np.ndarray"], as_json: bool) -> None:
 
 def _print_tokens(chunks: Iterable["np.ndarray"], vocabulary: "Vocabulary") -> None:
     """Tokens in alternating colours, or between bars where there is no colour."""
-    coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    coloured = output.takes_colour(sys.stdout)
     colours = cycle(_COLOURS)
     for ids in chunks:
         tokens = [output.inert(vocabulary.tokens[number].decode(errors="backslashreplace")) for number in ids.tolist()]
@@ -65,6 +64,8 @@ def encode(
 
     if file and text is not None:
         raise InputError("there is both a file and --text to encode. Give one of them.")
+    if file and str(file) != "-" and not file.exists():
+        raise InputError(f"{file} does not exist. Check the path, or give the text itself with --text.")
     vocabulary = find_vocabulary(vocab, output.progress)
     with open_input(file, text) as (stream, name):
         chunks = encode_stream(vocabulary, stream, name, plain=plain)

@@ -1,6 +1,7 @@
 """`gabctl eval`"""
 
 import math
+import shlex
 from collections.abc import Iterable
 from itertools import chain
 from pathlib import Path
@@ -71,10 +72,13 @@ def evaluate(
     """
     from gabctl import ops
     from gabctl.data import Reading, parse_roles, read_conversations
-    from gabctl.formats import load_model
+    from gabctl.formats import is_run, load_model
 
     if min_exact_match is not None and not answers:
         raise InputError("--min-exact-match has nothing to check. Add --answers FILE.")
+    for source in data or ():
+        if source.lower().endswith((".safetensors", ".weights")) or (is_run(Path(source)) and not models):
+            raise InputError(f"{source} is a model, not data. Name it with -m: gabctl eval -m {shlex.quote(source)}")
     names: list[str | None] = [*models] if models else [None]
     paths = [choose_model(name) for name in names]
     if not data and (not answers or max_loss is not None or max_bits_per_byte is not None):
@@ -110,13 +114,22 @@ def evaluate(
 
 
 def _data_of_run(model: Path) -> list[str]:
+    from gabctl.data import open_shards
     from gabctl.formats import run_data, run_of
+    from gabctl.train.run import Run
 
     if (run := run_of(model)) is None:
         raise InputError(f"{model} is not in a run, so it has no held-out split. Name the data: gabctl eval DATA")
     folders = run_data(run)
     if missing := [folder for folder in folders if not folder.exists()]:
         raise InputError(f"{missing[0]}, which {run} was trained on, is gone. Name the data: gabctl eval DATA")
+    record = Run(run).record() if Run(run).identity.exists() else None
+    for folder in folders:
+        if record and open_shards(folder).fingerprint not in record[1].data:
+            raise InputError(
+                f"{folder} has changed since {run} was trained on it, so its held-out split may hold training text. "
+                f"To score it anyway, name it: gabctl eval {shlex.quote(str(folder))}"
+            )
     return [str(folder) for folder in folders]
 
 

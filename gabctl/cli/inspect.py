@@ -8,6 +8,7 @@ import typer
 from gabctl.cli import output
 from gabctl.cli.models import choose_model
 from gabctl.cli.options import JsonFlag, QuietFlag
+from gabctl.errors import InputError
 
 EXAMPLES = {"inspect": "gabctl inspect gab1b.weights\ngabctl inspect data/chat --json"}
 
@@ -70,6 +71,22 @@ def _inspect_run(folder: Path, as_json: bool) -> None:
         output.show(shown | {name: line for name, line in lines.items() if name not in shown}, as_json)
 
 
+def _inspect_vocabulary(path: Path, as_json: bool) -> None:
+    from gabctl.data import describe_vocabulary
+    from gabctl.tokenizer import read_vocabulary
+
+    try:
+        vocabulary = read_vocabulary(path)
+    except InputError:
+        if "vocab" in path.name.lower():
+            raise
+        raise InputError(
+            f"{path} is not something that inspect describes. "
+            "Name a vocab.json, a .safetensors, .weights, .checkpoint or .bin model, a shard folder or a run."
+        ) from None
+    output.show({"kind": "vocabulary", **describe_vocabulary(vocabulary)}, as_json)
+
+
 def inspect(
     path: Annotated[
         str | None,
@@ -80,13 +97,12 @@ def inspect(
 ) -> None:
     """Describe a model, vocabulary, shard folder or run."""
     from gabctl import data, formats
-    from gabctl.tokenizer import read_vocabulary
 
     if path and formats.is_run(Path(path)):
         _inspect_run(Path(path), as_json)
     elif path and data.is_shard_folder(Path(path)):
         output.show({"kind": "shards", **data.describe_shards(data.open_shards(Path(path)))}, as_json)
     elif path and formats.is_vocabulary_file(Path(path)):
-        output.show({"kind": "vocabulary", **data.describe_vocabulary(read_vocabulary(Path(path)))}, as_json)
+        _inspect_vocabulary(Path(path), as_json)
     else:
         _inspect_model(choose_model(path), as_json)

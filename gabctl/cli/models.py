@@ -27,9 +27,8 @@ def choose_model(name: str | None) -> Path:
     return find_model(GAB_1B_REPOSITORY, output.progress)
 
 
-def open_model(name: str | None, dtype: "Dtype | None" = None, vocabulary: str | None = None) -> "LoadedModel":
-    """The model named, or the nearest one, ready to run. `vocabulary` is a `-v` that replaces its own."""
-    from gabctl.formats import find_vocabulary, load_model
+def open_model(name: str | None, dtype: "Dtype | None" = None) -> "LoadedModel":
+    """The model named, or the nearest one, ready to run."""
+    from gabctl.formats import load_model
 
-    replacement = None if vocabulary is None else find_vocabulary(vocabulary, output.progress)
-    return load_model(choose_model(name), dtype, replacement)
+    return load_model(choose_model(name), dtype)

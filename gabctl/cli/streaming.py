@@ -1,6 +1,5 @@
 """Showing a reply while it is generated: the answer on stdout, a trace on stderr."""
 
-import os
 import sys
 import time
 from typing import TYPE_CHECKING, TextIO
@@ -14,8 +13,7 @@ _FRAME_SECONDS = 0.03  # each write wakes the terminal, which takes a core from 
 
 
 def dimmed(text: str, file: TextIO) -> str:
-    styled = file.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-    return f"\x1b[2m{text}\x1b[0m" if styled and text else text
+    return f"\x1b[2m{text}\x1b[0m" if text and output.takes_colour(file) else text
 
 
 class ReplyPrinter:

@@ -1,6 +1,7 @@
 """A shard folder: Arrow files of token ids, the vocabulary, and a manifest that lists them."""
 
 import hashlib
+import os
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -96,7 +97,7 @@ def _map_shard(path: Path, listed: ShardFile, dtype: np.dtype, chat: bool) -> _C
     import pyarrow as pa
 
     try:
-        with pa.memory_map(str(path)) as file:
+        with pa.memory_map(os.fsencode(path)) as file:
             batch = pa.ipc.open_file(file).get_batch(0)
         batch.validate()
         ids = batch.column("input_ids")

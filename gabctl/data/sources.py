@@ -91,6 +91,8 @@ def find_sources(inputs: Sequence[str | Path]) -> list[Source]:
     sources = []
     for given in map(str, inputs):
         path = Path(given)
+        if not given:  # as from an unset variable; to `Path` it is the current folder
+            raise InputError("an input's name is empty. Name a file or folder, or . for this one.")
         if given == "-":
             sources.append(Source("stdin", None))
         elif path.is_dir() or (glob.has_magic(given) and not path.exists()):

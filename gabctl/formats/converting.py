@@ -29,7 +29,6 @@ _SUFFIXES: dict[str, Target] = {".safetensors": "safetensors", ".weights": "flat
 
 @dataclass(frozen=True)
 class Conversion:
-    target: Target
     dtype: str
     written: bool  # False if the same model was there already
 
@@ -123,7 +122,7 @@ def convert(
     stored = replace(source.stored(), provenance=provenance_of(source))
     comparable = weights.is_file() and (target != "transformers" or is_export(destination))
     if not force and comparable and _is_there(weights, stored, dtype, router, progress):
-        return Conversion(target, dtype or source.dtype, written=False)
+        return Conversion(dtype or source.dtype, written=False)
 
     if target == "transformers":
         check_export_folder(destination, force=force, inputs=inputs)
@@ -138,4 +137,4 @@ def convert(
             write_safetensors(destination, stored, dtype, sync=False, progress=progress)
     if source.dtype in ("q8", "q4") and dtype not in (None, source.dtype):
         log.warning(f"{source.files[0]} was rounded to {source.dtype}, and {destination} keeps that loss.")
-    return Conversion(target, dtype or source.dtype, written=True)
+    return Conversion(dtype or source.dtype, written=True)

@@ -90,6 +90,8 @@ def _own_vocabulary(file: ModelFile) -> Vocabulary:
 
 def vocabulary_source(name: str | Path, progress: Progress = no_progress) -> Path:
     """The file to take a vocabulary from: a `vocab.json`, or the weights of a model."""
+    if name == "":
+        raise InputError("the vocabulary's name is empty. Name a vocab.json or a model.")
     path = hub.fetch(str(name), progress, vocabulary_only=True) if is_hub_name(name) else Path(name)
     if not path.exists():
         raise InputError(f"{name} does not exist. Name a vocab.json, which `gabctl train-bpe` makes, or a model.")
@@ -119,12 +121,10 @@ def _runnable(part: ops.Part, dtype: ops.Dtype | None) -> ops.Part:
     return part
 
 
-def load_model(
-    name: str | Path | None, dtype: ops.Dtype | None = None, vocabulary: Vocabulary | None = None
-) -> LoadedModel:
+def load_model(name: str | Path | None, dtype: ops.Dtype | None = None) -> LoadedModel:
     """A model ready to run on the current device, with its matrices in `dtype` or as they are stored."""
     path = find_model(name)
-    file = open_model_file(path, vocabulary=vocabulary)
+    file = open_model_file(path)
     vocabulary, weights = _own_vocabulary(file), file.stored().weights
     for key, tensor in tensors(file.config).items():
         weight, wanted = weights[key], dtype if tensor.is_matrix else None

@@ -73,7 +73,7 @@ def parse_tables(text: str, source: object) -> Tables:
     try:
         document = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{source} is not valid TOML: {error}.") from None
+        raise InputError(f"{source} is not valid TOML: {error}. `gabctl recipe show mini` prints a recipe.") from None
     if (version := document.pop("version", VERSION)) != VERSION:
         raise InputError(f"{source} has version {version}, and this gabctl reads version {VERSION}. Upgrade gabctl.")
     tables: Tables = {}
@@ -141,6 +141,8 @@ def toml_value(value: Any) -> str:
         return "{ " + ", ".join(f"{toml_value(key)} = {toml_value(item)}" for key, item in value.items()) + " }"
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(toml_value, value))}]"
+    if isinstance(value, str) and re.search(r"[\ud800-\udfff]", value):
+        raise InputError(f"{value} is not a UTF-8 name, so a recipe cannot hold it. Rename it.")
     if isinstance(value, str | bool):
         return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
     return str(value)

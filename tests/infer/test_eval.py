@@ -85,6 +85,9 @@ def test_a_run_is_scored_on_its_held_out_split_as_training_scored_it(gabctl, tmp
     trained = gabctl("pretrain", "mini", "--data", "data", *sets, "--json").json
     assert gabctl("eval", "--json").json["loss"] == pytest.approx(trained["val_loss"], abs=1e-4)
     assert "Name the data" in gabctl("eval", "-m", MOE, status=2).stderr
+    gabctl("shard", path, "-v", MOE, "-o", "data", "--val-fraction", 0.6, "--force")
+    assert "may hold training text" in gabctl("eval", status=2).stderr
+    assert gabctl("eval", "data", "--json").json["tokens"] > 0
 
 
 def test_limits_and_empty_or_broken_scores_fail(gabctl, tmp_path):

@@ -1,0 +1,93 @@
+"""What every command does at the edges: pipes, locales, paths and outputs."""
+
+import os
+import shutil
+import stat
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.conftest import FIXTURES, command, spawn
+
+MOE = FIXTURES / "tiny-moe"
+LEARN = "train-bpe", "-", "--chars"
+
+
+def into_a_closed_pipe(*arguments, stdin=b""):
+    reading, writing = os.pipe()
+    os.close(reading)
+    environment = os.environ | {"PYTHONUNBUFFERED": ""}
+    with os.fdopen(writing, "wb") as pipe:
+        return subprocess.run(command(*arguments), input=stdin, stdout=pipe, stderr=subprocess.PIPE, env=environment)
+
+
+@pytest.mark.parametrize("flags", [[], ["--json"]])
+def test_a_closed_pipe_ends_a_command_silently_as_it_ends_cat(flags):
+    done = into_a_closed_pipe("inspect", MOE, *flags)
+    assert (done.returncode, done.stderr) == (141, b"")
+
+
+def test_a_closed_pipe_does_not_hide_a_failed_check():
+    done = into_a_closed_pipe("eval", "-", "-m", MOE, "--max-loss", 0.01, stdin=b"Some text to score.")
+    assert done.returncode == 1
+    assert b"above the limit" in done.stderr
+
+
+def test_closed_standard_streams_are_empty():
+    done = subprocess.run(["sh", "-c", '"$@" <&- >&-', "sh", *command("decode", "-v", MOE)], stderr=subprocess.PIPE)
+    assert (done.returncode, done.stderr) == (0, b"")
+
+
+def test_a_pipe_gets_utf_8_in_any_locale():
+    shown = spawn("encode", "-v", MOE, "--show", stdin=b"a", env={"PYTHONIOENCODING": "latin-1"})
+    assert shown.text == "a│\n"
+
+
+@pytest.mark.parametrize(("name", "advice"), [("missing.txt", "Check the path."), (".", "Name a file.")])
+def test_a_bad_path_says_what_to_do(gabctl, name, advice):
+    message = gabctl("decode", name, "-v", MOE, status=2).stderr
+    assert message.startswith(f"error: {name}: ") and message.endswith(f"{advice}\n")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "advice"),
+    [
+        (["encode", "Hello there", "-v", MOE], "--text"),
+        (["eval", MOE / "model.weights"], "gabctl eval -m"),
+        (["eval", FIXTURES / "run-v1" / "run"], "gabctl eval -m"),
+        (["inspect", MOE / "logits.npy"], "a shard folder or a run"),
+        (["pretrain", MOE / "config.json"], "gabctl recipe show"),
+    ],
+)
+def test_the_wrong_kind_of_argument_is_told_the_right_kind(gabctl, arguments, advice):
+    assert advice in gabctl(*arguments, status=2).stderr
+
+
+@pytest.mark.parametrize("arguments", [["shard", "", "-v", MOE, "-o", "data"], ["encode", "-v", ""]])
+def test_an_unset_variable_does_not_stand_for_the_current_folder(gabctl, arguments):
+    Path("private.txt").write_text("Not meant for the corpus.")
+    shutil.copy(MOE / "vocab.json", ".")
+    assert "name is empty" in gabctl(*arguments, status=2).stderr
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="macOS has no such names")
+def test_shards_open_under_a_name_that_is_not_utf_8_and_a_recipe_refuses_it(gabctl):
+    folder = os.fsdecode(b"caf\xe9")
+    made = gabctl("shard", "-", "-v", MOE, "-o", folder, "--json", stdin="Some text to shard.").json
+    assert gabctl("inspect", folder, "--json").json["tokens"] == made["tokens"]
+    assert "Rename it" in spawn("pretrain", "mini", "--data", folder, status=2).stderr
+
+
+def test_force_never_puts_a_file_in_the_place_of_a_pipe_or_device(gabctl):
+    os.mkfifo("pipe")
+    assert "ordinary file" in gabctl(*LEARN, "-o", "pipe", "--force", stdin="text", status=2).stderr
+    assert Path("pipe").is_fifo()
+
+
+def test_a_private_output_stays_private_when_it_is_replaced(gabctl):
+    path = Path("vocab.json")
+    path.touch(0o600)
+    gabctl(*LEARN, "--force", stdin="text")
+    assert path.stat().st_size and stat.S_IMODE(path.stat().st_mode) == 0o600
