@@ -79,10 +79,10 @@ def test_a_fine_tuning_that_cannot_fit_names_lora(monkeypatch):
     assert budget.memory_shortfall(adapted, 1) is None
 
 
-@pytest.mark.parametrize("dtype", ["f32", "q4"])
-def test_the_merged_model_gives_the_adapters_logits(gabctl, base, chats, dtype, tmp_path):
+@pytest.mark.parametrize(("dtype", "embedding"), [("f32", "true"), ("q4", "true"), ("f32", "false")])
+def test_the_merged_model_gives_the_adapters_logits(gabctl, base, chats, dtype, embedding, tmp_path):
     gabctl("convert", base, "start.safetensors", "--dtype", dtype)
-    changes = sets(train_steps=6, train_keep_best="false")
+    changes = sets(train_steps=6, train_keep_best="false", lora_embedding=embedding)
     gabctl("finetune", "lora", "--from", "start.safetensors", "--data", chats, *changes, "-o", "run")
     start, merged, ids = read_model("start.safetensors"), load_model("run"), list(range(300, 330))
     state, _ = read_tensors(tmp_path / "run/checkpoints/step-00000006/state.safetensors")
@@ -95,7 +95,8 @@ def test_the_merged_model_gives_the_adapters_logits(gabctl, base, chats, dtype, 
     changed = {
         name for name, old in start.weights.items() if (ops.to_float32(old) != ops.to_float32(after[name])).any()
     }
-    assert changed == {name for name in after if name.endswith("_proj.weight")}
+    trained = ("_proj.weight", "embed_tokens.weight") if embedding == "true" else "_proj.weight"
+    assert changed == {name for name in after if name.endswith(trained)}
 
 
 def test_adapters_resume_exactly(gabctl, tune, tmp_path):
