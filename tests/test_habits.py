@@ -91,3 +91,14 @@ def test_a_private_output_stays_private_when_it_is_replaced(gabctl):
     path.touch(0o600)
     gabctl(*LEARN, "--force", stdin="text")
     assert path.stat().st_size and stat.S_IMODE(path.stat().st_mode) == 0o600
+
+
+def test_a_terminated_conversion_leaves_nothing_behind(tmp_path):
+    program = (
+        "import signal; from gabctl.cli import app; from gabctl.formats import tensor_file\n"
+        "tensor_file.write_arrays = lambda *_: signal.raise_signal(signal.SIGTERM)\n"
+        "app.main()"
+    )
+    done = subprocess.run([sys.executable, "-c", program, "convert", MOE, tmp_path / "model.safetensors"])
+    assert done.returncode == 130
+    assert not list(tmp_path.iterdir())

@@ -114,6 +114,8 @@ def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # The Hub client's own warnings would ignore --quiet; a download that fails is reported like any other error.
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    if sys.argv[1:2] == ["convert"]:  # a cancelled job must not leave gigabytes in a hidden file
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
     status = run(sys.argv[1:])
     # After a closed pipe, Python's last flush would complain again.
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -142,6 +142,8 @@ def _score_text(model: "LoadedModel", data: list[str], reading: "Reading", strid
         shards.require_vocabulary(model.vocabulary, model.path)
         if reading.chat and not shards.chat:
             raise InputError(f"{shards.path} holds plain text, which has no replies to score. Leave out --chat.")
+    if len(folders) == len(data) and not any(shards.val.tokens for shards in folders):
+        raise GabError(f"{data[0]} holds nothing out, so there is nothing to score. Name other text: gabctl eval DATA")
     documents: Iterable[Document] = chain.from_iterable(map(held_out, folders))
     total: int | None = sum(shards.val.scored_tokens for shards in folders)
     if files := [source for source in data if not is_shard_folder(source)]:

@@ -13,8 +13,8 @@ def choose_weights(names: Iterable[str], place: object) -> str | None:
     """`model.safetensors`, whole or in shards, comes first. Any other must be the only one."""
     candidates = sorted(name for name in names if name.lower().endswith(_WEIGHTS_ENDINGS) and name[0] != ".")
     for first in MODEL_FILE, f"model{INDEX_SUFFIX}":
-        if first in candidates:
-            return first
+        if spellings := [name for name in candidates if name.lower() == first]:
+            return spellings[-1]  # the one in lower case, if there are several
     if len(candidates) > 1:
         shown = ", ".join(candidates[:10]) + (", …" if len(candidates) > 10 else "")
         raise InputError(f"{place} holds several models: {shown}. Name the file that you mean.")

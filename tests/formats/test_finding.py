@@ -17,7 +17,9 @@ def test_model_safetensors_comes_first_and_other_ties_are_listed(tmp_path):
     for name in "a.weights", "B.WEIGHTS", "._a.weights":
         shutil.copyfile(MOE / "model.weights", tmp_path / name)
     assert formats.find_model(tmp_path).name == "model.safetensors"
-    (tmp_path / "model.safetensors").unlink()
+    shouted = (tmp_path / "model.safetensors").rename(tmp_path / "model.SAFETENSORS")
+    assert formats.find_model(tmp_path).samefile(shouted)
+    shouted.unlink()
     with pytest.raises(InputError, match=r"several models: B.WEIGHTS, a.weights\."):
         formats.find_model(tmp_path)
     (tmp_path / "a.weights").unlink()

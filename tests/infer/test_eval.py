@@ -88,6 +88,8 @@ def test_a_run_is_scored_on_its_held_out_split_as_training_scored_it(gabctl, tmp
     gabctl("shard", path, "-v", MOE, "-o", "data", "--val-fraction", 0.6, "--force")
     assert "may hold training text" in gabctl("eval", status=2).stderr
     assert gabctl("eval", "data", "--json").json["tokens"] > 0
+    gabctl("shard", path, "-v", MOE, "-o", "data", "--val-fraction", 0, "--force")
+    assert "holds nothing out" in gabctl("eval", "data", status=1).stderr
 
 
 def test_limits_and_empty_or_broken_scores_fail(gabctl, tmp_path):
