@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -203,6 +203,5 @@ class Transformer:
 
     @cached_property
     def _decode(self) -> Callable[[mx.array, ops.Continuations], mx.array]:
-        return ops.decoder(
-            partial(Transformer._continue, weakref.proxy(self))
-        )  # no cycle, so weights are freed at once
+        model = weakref.proxy(self)  # no cycle, so weights are freed at once
+        return ops.decoder(lambda ids, sequences: model._continue(ids, sequences))

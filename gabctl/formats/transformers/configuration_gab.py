@@ -17,7 +17,7 @@ class GabConfig(PreTrainedConfig):
     intermediate_size: int = 3072
     num_hidden_layers: int = 13
     num_attention_heads: int = 12
-    head_dim: int | None = None
+    head_dim: int = 0  # 0 shares the width among the heads
     num_experts: int = 0
     num_experts_per_tok: int = 2
     rope_theta: float = 10000.0
