@@ -91,7 +91,7 @@ def _most_tokens(corpus: Corpus) -> float:
 
 
 def for_size(parameters: float, corpus: Corpus, *, dense: bool) -> Plan:
-    """The family's nearest width, with as many blocks as come closest."""
+    """The family's nearest width, with as many blocks as come closest. A miss that is left goes into `hidden`."""
 
     def miss(config: ModelConfig) -> float:
         return abs(math.log(count_parameters(config) / parameters))
@@ -104,6 +104,8 @@ def for_size(parameters: float, corpus: Corpus, *, dense: bool) -> Plan:
         )
     nearest = min(family, key=miss)
     config = min((replace(nearest, layers=layers) for layers in range(1, 2 * nearest.layers + 1)), key=miss)
+    if miss(config) > 0.05:
+        config = min((replace(config, hidden=config.hidden * eighths // 8) for eighths in range(4, 13)), key=miss)
     return Plan(config, int(min(_suited_tokens(config), _most_tokens(corpus))))
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from gabctl.ops.arguments import Tree
-from gabctl.ops.cpu.buffers import empty, stride
+from gabctl.ops.cpu.buffers import empty, empty_like, stride
 from gabctl.ops.cpu.launch import Kernel, pieces, program, rows_per_part
 from gabctl.ops.cpu.matrix import as_matrix
 from gabctl.ops.cpu.primitives import F32, Bytes, Floats, address
@@ -83,7 +83,7 @@ def _orthogonalize(x: np.ndarray, count: int, dtype: np.dtype) -> None:
     """x holds `count` matrices, one under another."""
     rows, columns = len(x) // count, x.shape[1]
     side, groups = min(rows, columns), np.arange(count + 1)
-    rounded, factor = empty(*x.shape, dtype), empty(count * side, side, dtype)
+    rounded, factor = empty_like(x, dtype), empty(count * side, side, dtype)
     gram, square = empty(count * side, side), empty(count * side, side)
     matrices, factors = (as_matrix(_stack(operand, count)) for operand in (rounded, factor))
     for index, coefficients in enumerate(ROUNDS):
