@@ -11,7 +11,6 @@ import subprocess
 import sysconfig
 import tempfile
 from collections.abc import Callable, Iterator
-from itertools import islice
 from pathlib import Path
 
 from benchmarks.harness import CACHE, GABCTL, run_command
@@ -32,7 +31,6 @@ _PACKAGES = {
 }
 _DOCUMENT_CHARACTERS = 4000  # about the mean of Cosmopedia and SmolTalk
 _CODE_BYTES = 50_000_000
-_EMOJI_DOCUMENTS = 5000
 
 
 def _package_texts(package: str, pattern: str) -> Iterator[str]:
@@ -58,7 +56,7 @@ def _lines(language: str) -> Iterator[str]:
                 yield from path.read_text(errors="ignore").replace(SEPARATOR, "").splitlines(keepends=True)
     elif language == "emoji":  # English with a random emoji after every other word or so
         chance = random.Random(0)
-        for document in islice(documents("english"), _EMOJI_DOCUMENTS):
+        for document in documents("english"):
             for word in document.split():
                 yield word + chr(chance.randrange(0x1F300, 0x1F650)) * chance.randrange(2) + " "
     else:

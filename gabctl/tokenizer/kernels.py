@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types, uint64
+from numba.core import cgutils
 from numba.extending import intrinsic, overload, register_jitable
 
 from gabctl.jit import compiled
-from gabctl.tokenizer.merging import earliest, enter, home, merge, merged_id
+from gabctl.tokenizer.merging import earliest, enter, homes, merge, merged_id
 from gabctl.tokenizer.splitting import Rules, kind_at, marker_length, split, unsigned
 
 # These loops allocate nothing. Counting references to their arrays would cost more than the rest of their work.
@@ -29,7 +30,7 @@ def inlined(function: Callable[..., Any]) -> Any:
     return register_jitable(forceinline=True, **_OPTIONS)(function)
 
 
-for _function in (kind_at, home, merged_id, enter, earliest):
+for _function in (kind_at, homes, merged_id, enter, earliest):
     inlined(_function)
 for _large_function in (marker_length, split, merge):
     register_jitable(**_OPTIONS)(_large_function)
@@ -93,6 +94,20 @@ def prefetch(typing: Any, array: Any, at: Any) -> Any:
         builder.call(function, [pointer, flag(0), flag(3), flag(1)])  # to read, to keep, as data
 
     return types.void(array, types.int64), generate
+
+
+@intrinsic(prefer_literal=True)
+def least(typing: Any, array: Any, at: Any, count: Any) -> Any:
+    """The least of a constant number of int32s that start at `array[at]`."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        vector = ir.VectorType(ir.IntType(32), count.literal_value)
+        pointer = builder.bitcast(_word_pointer(context, builder, signature, arguments), vector.as_pointer())
+        name = f"llvm.vector.reduce.smin.v{vector.count}i32"
+        function = cgutils.get_or_insert_function(builder.module, ir.FunctionType(vector.element, [vector]), name)
+        return builder.call(function, [builder.load(pointer, align=4)])
+
+    return types.int32(array, types.int64, count), generate
 
 
 @inlined

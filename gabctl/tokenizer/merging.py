@@ -1,5 +1,6 @@
 """Applying a vocabulary's merges to one piece. Like `split`, this runs compiled or as it is."""
 
+import random
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from gabctl.tokenizer.splitting import unsigned
 ID_BITS = 20
 MOST_IDS = (1 << ID_BITS) - 1  # also the id that stands for no merge
 LONGEST_PIECE = 24 << 20  # merging takes 24 bytes of memory for each of a piece's
+_EMPTY = 1 << 62
 _POSITION_BITS = 32
 _NO_MERGE = MOST_IDS << _POSITION_BITS
 _SCANNED = 48  # up to this many bytes, looking at every position beats keeping a tree
@@ -17,35 +19,47 @@ _SCANNED = 48  # up to this many bytes, looking at every position beats keeping 
 class Merges(NamedTuple):
     """The tables that `merge` reads."""
 
-    slots: Any  # a hash table with linear probing, of (left, right, merged) in one integer; -1 is empty
+    slots: Any  # a cuckoo hash table of (left, right, merged) in one integer, so that a lookup needs no branch
     mask: int
+    salts: tuple[int, int]
     byte_ids: Any
 
 
-def home(left: Any, right: Any, mask: int) -> Any:
-    return (left * 0x9E3779B97F + right * 0xC2B2AE3D27) >> 17 & mask
+def homes(merges: Merges, pair: Any) -> tuple[Any, Any]:
+    """The two slots that a pair can be in. Only the products' lowest 64 bits count, so they may wrap around."""
+    return pair * merges.salts[0] >> 36 & merges.mask, pair * merges.salts[1] >> 36 & merges.mask
+
+
+def _settle(merges: Merges, entries: np.ndarray) -> bool:
+    """Put all entries in at once; those that lose their slot try their other one. False if some go round in circles."""
+    places = homes(merges, entries >> ID_BITS)[0]
+    for _ in range(500):
+        evicted = merges.slots[places]
+        merges.slots[places] = entries
+        entries = np.where(merges.slots[places] == entries, evicted, entries)
+        entries, places = entries[entries != _EMPTY], places[entries != _EMPTY]
+        if not len(entries):
+            return True
+        places ^= np.bitwise_xor(*homes(merges, entries >> ID_BITS))
+    return False
 
 
 def make_merges(pairs: np.ndarray, byte_ids: np.ndarray) -> Merges:
-    mask = (2 << len(pairs).bit_length()) - 1
-    left, right = pairs.T
-    homes = home(left, right, mask)
-    order = np.argsort(homes, kind="stable")
-    # Taken in order of home, an entry lands on its home or right after the entry before it.
-    places = np.maximum.accumulate(homes[order] - np.arange(len(pairs))) + np.arange(len(pairs))
-    slots = np.full(mask + len(pairs) + 2, -1, np.int64)
-    slots[places] = (left[order] << ID_BITS | right[order]) << ID_BITS | order + 256
-    return Merges(slots, mask, byte_ids)
+    distinct, firsts = np.unique(pairs[:, 0] << ID_BITS | pairs[:, 1], return_index=True)
+    size, chance = 1 << (3 * len(distinct)).bit_length(), random.Random(0)
+    while True:
+        salts = chance.getrandbits(63) | 1, chance.getrandbits(63) | 1
+        merges = Merges(np.full(size, _EMPTY, np.int64), size - 1, salts, byte_ids)
+        if _settle(merges, distinct << ID_BITS | firsts + 256):
+            return merges
 
 
 def merged_id(merges: Merges, left: int, right: int) -> int:
     pair = left << ID_BITS | right
-    slot = home(left, right, merges.mask)
-    entry = merges.slots[unsigned(slot)]
-    while (entry >= 0) & (entry >> ID_BITS != pair):  # as one branch, which is then rarely taken
-        slot += 1
-        entry = merges.slots[unsigned(slot)]
-    return entry & MOST_IDS
+    first, second = homes(merges, pair)
+    key = pair << ID_BITS
+    found = min(merges.slots[unsigned(first)] ^ key, merges.slots[unsigned(second)] ^ key)
+    return (found | -(found >> ID_BITS) >> ID_BITS + 23) & MOST_IDS  # as a `min`, this would be compiled to a branch
 
 
 def enter(tree: Any, size: int, at: int, merged: int) -> None:

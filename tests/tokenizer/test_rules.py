@@ -116,6 +116,17 @@ def test_more_pieces_than_the_cache_holds_keep_their_ids():
     assert np.array_equal(*np.split(ids, 2))
 
 
+@pytest.mark.parametrize("letters", ["ab", "aбé", "的一是了"])
+def test_new_pieces_of_every_length_merge_by_the_rules(letters):
+    chance = random.Random(0)
+    words = ["".join(chance.choices(letters, k=chance.randint(1, 50))) for _ in range(1500)]
+    vocabulary = learn([" ".join(words[:500])], 700)
+    expected = [number for word in words for number in vocabulary.encode(" " + word).tolist()]
+    text = "".join(" " + word for word in words)
+    assert compiled_ids(vocabulary, text * 4) == expected * 4
+    assert compiled_ids(vocabulary, text[:1000]) == literal.encode(text[:1000], (), vocabulary.pairs)
+
+
 def test_a_word_of_a_million_letters_is_learnt_and_encoded():
     word = "a" * (1 << 20)
     vocabulary = learn([word], 400)
