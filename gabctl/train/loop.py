@@ -3,14 +3,14 @@
 import logging
 import math
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import numpy as np
 
 from gabctl import ops
-from gabctl.errors import GabError
+from gabctl.errors import GabError, InputError
 from gabctl.train.budget import memory_in_use
 from gabctl.train.checkpoints import Checkpoints, Progress
 from gabctl.train.job import Job
@@ -53,23 +53,36 @@ class Loop:
     def train(self, last_step: int, on_step: Callable[[Metrics], None]) -> Outcome:
         """Train until `last_step` is done or a worker is told to stop, and save."""
         progress, first = self.progress, self.progress.step
-        settled = self._settle()
-        while settled and progress.step < last_step and self._step():
+        with self._saving_on_failure():
             settled = self._settle()
-            on_step(progress.metrics)
-            due = time.monotonic() - self._saved_at >= 60 * self.settings.checkpoint_minutes
-            if self.team.sum(np.array([due and self.team.leads]), "clock")[0] and not progress.skipped:
-                self._save()
+            while settled and progress.step < last_step and self._step():
+                settled = self._settle()
+                on_step(progress.metrics)
+                due = time.monotonic() - self._saved_at >= 60 * self.settings.checkpoint_minutes
+                if self.team.sum(np.array([due and self.team.leads]), "clock")[0] and not progress.skipped:
+                    self._save()
         finished = settled and progress.step == self.settings.steps
         if finished and (progress.skipped == progress.step or not math.isfinite(progress.val_loss or 0)):
             raise self._diverged("the loss is not finite at the end of the run")
         if self._unsaved and self.run:
-            log.info(f"Saving step {progress.step:,}.")
+            with suppress(OSError):  # the signal that stops a run often ends its terminal or `tee` as well
+                log.info(f"Saving step {progress.step:,}.")
         self._save()
         if finished and self.checkpoints:
             progress.val_loss = self.checkpoints.write_final_model(self.trainer.weights, progress)
         interrupted = not settled or progress.step < last_step
         return outcome(progress, progress.step - first, finished=finished, interrupted=interrupted)
+
+    @contextmanager
+    def _saving_on_failure(self) -> Iterator[None]:
+        """A lost worker, a bad shard or a closed stderr never strikes in mid-update, so the last step is whole."""
+        try:
+            yield
+        except (WorkerLostError, InputError, OSError):
+            if self.checkpoints and self._unsaved:
+                with suppress(GabError):
+                    self._write_checkpoint(self.checkpoints)
+            raise
 
     def _diverged(self, cause: str) -> GabError:
         return GabError(
@@ -83,13 +96,7 @@ class Loop:
         stage = self.job.stage_at(number)
         batches, position = self.job.feed.take(progress.position, stage.rows, stage.context, self.settings.micro_tokens)
         lr = learning_rate(self.job.recipe.optimizer, number, self.settings.steps)
-        try:
-            result = self.trainer.step(batches, lr, seed=self.settings.seed << 64 | number, stop=self.stop)
-        except WorkerLostError:  # the update comes after the exchanges, so the last step's state is whole
-            if self.checkpoints and self._unsaved:
-                with suppress(GabError):
-                    self._write_checkpoint(self.checkpoints)
-            raise
+        result = self.trainer.step(batches, lr, seed=self.settings.seed << 64 | number, stop=self.stop)
         if result is None:
             return False
 
@@ -146,7 +153,6 @@ class Loop:
             progress.metrics["val_loss"] = progress.val_loss
             if len(self.job.feed.parts) > 1:
                 progress.metrics["val_losses"] = losses
-            self._unsaved = progress.step > 0
             if self.settings.keep_best and self.checkpoints:
                 self.checkpoints.offer_best(self.trainer.weights, progress)
             self.team.sum(np.zeros(1), "best")
@@ -161,5 +167,6 @@ class Loop:
         if self._unsaved:
             if self.checkpoints:
                 self._write_checkpoint(self.checkpoints)
+            self._unsaved = False
             self.team.sum(np.zeros(1), "checkpoint")
-        self._saved_at, self._unsaved = time.monotonic(), False
+        self._saved_at = time.monotonic()

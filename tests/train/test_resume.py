@@ -8,6 +8,9 @@ import time
 import pytest
 
 from gabctl.formats import read_model
+from gabctl.train.job import Request
+from gabctl.train.session import Sitting, open_session
+from gabctl.train.step import Trainer
 from tests.conftest import FIXTURES
 from tests.train.conftest import (
     WIKIGPT,
@@ -74,6 +77,43 @@ def test_a_signal_saves_and_exits_and_a_second_process_is_refused(gabctl, start,
     stdout, stderr = process.communicate()
     assert process.returncode == 130 and "resume" in stderr
     assert saved_steps(run) == [json.loads(stdout)["step"]] == [steps_logged(run)]
+
+
+def test_a_signal_saves_even_if_it_also_ended_the_reader_of_the_messages(start, pretrain, run):
+    process = start(*pretrain, *sets(train_steps=100_000))  # as Ctrl-C does to `2>&1 | tee log`
+    wait_for(lambda: steps_logged(run) > 2, process)
+    process.stderr.close()
+    process.terminate()
+    process.wait(60)
+    assert saved_steps(run) == [steps_logged(run)]
+
+
+def test_a_run_that_can_no_longer_show_its_progress_saves_before_it_ends(pretrain, tiny, text, base, run, gabctl):
+    def show(metrics):
+        if metrics["step"] == 5:
+            raise BrokenPipeError
+
+    request = Request("pretrain", str(tiny), [f"data.path={text}"])
+    with open_session(request, Sitting(run)) as session, pytest.raises(BrokenPipeError):
+        session.train(show)
+    assert gabctl(*pretrain, "--json").json["steps_run"] == 7
+    assert_same_run(run, base)
+
+
+def test_a_run_stopped_during_its_last_evaluation_finishes(gabctl, pretrain, base, run, monkeypatch):
+    score = Trainer.score
+
+    def score_after_a_signal(trainer, batches, *, stop):
+        if trainer.updates == 12:
+            signal.raise_signal(signal.SIGTERM)
+        return score(trainer, batches, stop=stop)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "score", score_after_a_signal)
+        assert not gabctl(*pretrain, "--json", status=130).json["finished"]
+    assert saved_steps(run) == [12]
+    assert gabctl(*pretrain, "--json").json["finished"]
+    assert_same_run(run, base)
 
 
 def test_a_failed_save_loses_nothing_that_was_saved(gabctl, pretrain, base, run):
