@@ -25,6 +25,7 @@ TOKENS_PER_PARAMETER = 20  # active ones; about the best use of a fixed amount o
 MOST_PASSES = 4  # text that is seen more often than this adds little
 _HEAD = 64
 _WIDTHS = range(_HEAD, 4096 + 1, _HEAD)
+_CLOSE_ENOUGH = 0.05  # as a log ratio of parameter counts
 _FEWEST_STEPS = 20
 _TIMED_SECONDS = 1.5
 _START_SECONDS, _TRAINING_SHARE = 3, 0.9  # the rest goes to held-out losses and checkpoints
@@ -91,10 +92,16 @@ def _most_tokens(corpus: Corpus) -> float:
 
 
 def for_size(parameters: float, corpus: Corpus, *, dense: bool) -> Plan:
-    """The family's nearest width, with as many blocks as come closest. A miss that is left goes into `hidden`."""
+    """The nearest width of the family that comes close enough through its number of blocks, or else its `hidden`."""
 
     def miss(config: ModelConfig) -> float:
         return abs(math.log(count_parameters(config) / parameters))
+
+    def fitted(width: ModelConfig) -> ModelConfig:
+        config = min((replace(width, layers=layers) for layers in range(1, 4 * width.layers + 1)), key=miss)
+        if miss(config) <= _CLOSE_ENOUGH:
+            return config
+        return min((replace(config, hidden=config.hidden * eighths // 8) for eighths in range(4, 13)), key=miss)
 
     family = [shape(dim, corpus.vocab, dense=dense) for dim in _WIDTHS]
     smallest, largest = map(count_parameters, (replace(family[0], layers=1), family[-1]))
@@ -102,10 +109,7 @@ def for_size(parameters: float, corpus: Corpus, *, dense: bool) -> Plan:
         raise InputError(
             f"--size must be from {smallest:,} to {largest:,} parameters with {corpus.vocab:,} ids, as in --size 25M."
         )
-    nearest = min(family, key=miss)
-    config = min((replace(nearest, layers=layers) for layers in range(1, 2 * nearest.layers + 1)), key=miss)
-    if miss(config) > 0.05:
-        config = min((replace(config, hidden=config.hidden * eighths // 8) for eighths in range(4, 13)), key=miss)
+    config = min(map(fitted, sorted(family, key=miss)[:2]), key=lambda config: max(miss(config), _CLOSE_ENOUGH))
     return Plan(config, int(min(_suited_tokens(config), _most_tokens(corpus))))
 
 
