@@ -6,6 +6,7 @@ import pytest
 from gabctl import checkup, ops
 from gabctl.checkup import numbers
 from gabctl.errors import GabError
+from gabctl.installing import pip_command
 
 
 def spoil(monkeypatch, owner, name, error):
@@ -68,7 +69,7 @@ def test_the_checked_batch_overflows_an_expert():
 @pytest.mark.parametrize(
     ("files", "advice"),
     [
-        ({"dev/nvidiactl": ""}, "uninstall mlx-cpu && "),
+        ({"dev/nvidiactl": ""}, pip_command("uninstall", "mlx-cpu") + " && "),
         ({"sys/bus/pci/devices/0/vendor": "0x10de\n", "sys/bus/pci/devices/0/class": "0x030200\n"}, "no driver"),
         ({"sys/bus/pci/devices/0/vendor": "0x1002\n", "sys/bus/pci/devices/0/class": "0x030000\n"}, None),
     ],
