@@ -59,6 +59,9 @@ def test_a_bad_path_says_what_to_do(gabctl, name, advice):
         (["eval", FIXTURES / "run-v1" / "run"], "gabctl eval -m"),
         (["inspect", MOE / "logits.npy"], "a shard folder or a run"),
         (["pretrain", MOE / "config.json"], "gabctl recipe show"),
+        (["inspect"], "gabctl inspect PATH"),
+        (["chat", MOE], "Name a model with -m"),
+        (["generate", "Once", "upon", "-m", MOE], "in quotes"),
     ],
 )
 def test_the_wrong_kind_of_argument_is_told_the_right_kind(gabctl, arguments, advice):

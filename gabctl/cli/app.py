@@ -7,9 +7,10 @@ import sys
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from gabctl import __version__
 from gabctl.cli import output
@@ -34,6 +35,26 @@ COMMANDS = {
     "recipe": "recipe:recipe",
     "doctor": "doctor:doctor",
 }
+# What a word too many most likely means.
+_STRAY_WORD_ADVICE = {
+    "chat": "Name a model with -m.",
+    "serve": "Name a model with -m.",
+    "generate": "Put the prompt in quotes, and name a model with -m.",
+    "finetune": "Name the model to start from with --from, and the shards with --data.",
+    "pretrain": "Name the shards with --data.",
+    "demo": "Name a folder with -o.",
+}
+
+
+class _Advising(TyperCommand):
+    """A command that answers a word too many with the flag that it probably needs."""
+
+    allow_extra_args = True
+
+    def invoke(self, ctx: Any) -> Any:
+        if ctx.args:
+            ctx.fail(f"{ctx.args[0]!r} is an argument too many. {_STRAY_WORD_ADVICE[ctx.info_name]}")
+        return super().invoke(ctx)
 
 
 def _print_version(wanted: bool) -> None:
@@ -70,7 +91,7 @@ def build(only: str | None = None) -> typer.Typer:
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name, epilog=epilog)
         else:
-            app.command(name, epilog=epilog)(command)
+            app.command(name, epilog=epilog, cls=_Advising if name in _STRAY_WORD_ADVICE else None)(command)
     return app
 
 

@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import textwrap
 import time
 from pathlib import Path
 from typing import Annotated, NamedTuple
@@ -66,7 +67,7 @@ class _Shell:
         output.say(f"\n[{number}/{len(_STEPS) + 2}] {title}", "bold")
 
     def run(self, command: str, *, turns: list[str] | None = None) -> str:
-        """What it prints is returned if it is JSON, and is otherwise shown on one line."""
+        """What it prints is returned if it is JSON, and is otherwise shown in brief."""
         words = command.split()
         words += self._model_flags if words[0] in _RUN_MODELS else []
         output.say(f"$ gabctl {shlex.join(words)}", "cyan")
@@ -84,11 +85,10 @@ class _Shell:
         if process.returncode == 128 + signal.SIGINT:
             raise KeyboardInterrupt
         if process.returncode:
-            raise GabError(
-                f"`gabctl {words[0]}` failed. `gabctl demo` goes on from here; with --force it starts again."
-            )
+            raise GabError(f"`gabctl {words[0]}` failed. Run the demo again to go on, or add --force to start afresh.")
         if printed and "--json" not in words:
-            output.say(" · ".join(" ".join(line.split()) for line in printed.splitlines()), "dim")
+            summary = " · ".join(" ".join(line.split()) for line in printed.splitlines())
+            output.say(textwrap.fill(summary, shutil.get_terminal_size().columns), "dim")
         return printed
 
 
@@ -120,6 +120,10 @@ def demo(
     """
     from gabctl.demo import examples, write_inputs
 
+    if device == "gpu":  # the first three steps would otherwise run before a missing GPU shows
+        from gabctl import ops
+
+        ops.use_device(device)
     began = time.monotonic()
     write_inputs(folder, force=force)
     output.say("From raw text to a chat model that answers questions on short stories and works out sums.", "bold")

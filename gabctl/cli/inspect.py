@@ -105,4 +105,10 @@ def inspect(
     elif path and formats.is_vocabulary_file(Path(path)):
         _inspect_vocabulary(Path(path), as_json)
     else:
-        _inspect_model(choose_model(path), as_json)
+        try:
+            _inspect_model(choose_model(path), as_json)
+        except formats.NoModelError:  # its advice is -m, which inspect does not take
+            raise InputError(
+                "there is no model in this folder or under runs/. "
+                "Name a model, vocabulary, shard folder or run, as in `gabctl inspect PATH`. `gabctl demo` makes them."
+            ) from None

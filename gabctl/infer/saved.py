@@ -52,7 +52,10 @@ def load_chat(path: Path, vocabulary: Vocabulary, context: int) -> Conversation:
             raise InputError(f"{path} is a chat of version {version}, newer than {VERSION}. Upgrade gabctl.")
         chat = msgspec.json.decode(text, type=_Chat)
     except (ValueError, RecursionError) as error:
-        raise InputError(f'{path} is not a saved chat, which is one JSON object with "messages": {error}.') from None
+        raise InputError(
+            f'{path} is not a saved chat, which is one JSON object with "messages": {str(error).rstrip(".")}. '
+            "Correct it, or name a file that /save wrote."
+        ) from None
     conversation = Conversation(vocabulary, context, (Message(m.role, m.content) for m in chat.messages))
     replies = [turn for turn in conversation.turns if turn.message.role == "assistant"]
     if chat.vocabulary == vocabulary.fingerprint:

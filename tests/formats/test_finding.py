@@ -48,7 +48,7 @@ def test_without_a_name_the_nearest_model_is_chosen_and_said(gabctl, tmp_path, m
         assert f"Using {result.json['path']} " in result.stderr
         return result.json["path"]
 
-    assert "-m gszauer/Gab1B" in gabctl("inspect", status=2).stderr
+    assert "-m gszauer/Gab1B" in gabctl("generate", status=2).stderr
     old, _ = fake_run(tmp_path / "runs/z", final=MOE), fake_run(tmp_path / "runs/a", steps=["1"])
     os.utime(old / "model.safetensors", (1, 1))
     assert chosen() == "runs/a/checkpoints/step-1/model.safetensors"

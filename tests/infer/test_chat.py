@@ -94,7 +94,7 @@ def test_a_saved_chat_keeps_its_generated_ids_unless_it_is_edited(tmp_path):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(b'{"version": 2}', "Upgrade"), (b"[]", "not a saved chat"), (b"\xff", "not a saved chat"), (b"{}", "messages")],
+    [(b'{"version": 2}', "Upgrade"), (b"[]", "/save wrote"), (b"\xff", "not a saved chat"), (b"{}", "messages")],
 )
 def test_other_files_are_not_loaded_as_chats(tmp_path, content, message):
     (tmp_path / "chat.jsonl").write_bytes(content)

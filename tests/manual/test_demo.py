@@ -65,3 +65,9 @@ def test_someone_elses_folder_is_left_alone(gabctl, tmp_path):
     (tmp_path / "vocab.json").write_text("mine")
     assert "Choose a new folder" in gabctl("demo", "-o", ".", "--force", status=2).stderr
     assert [path.name for path in tmp_path.iterdir()] == ["vocab.json"]
+
+
+def test_a_missing_gpu_stops_the_demo_before_it_starts(gabctl, monkeypatch, tmp_path):
+    monkeypatch.setattr("gabctl.ops.backend.gpu_available", lambda: False)
+    assert "--device cpu" in gabctl("demo", "--device", "gpu", status=2).stderr
+    assert not any(tmp_path.iterdir())
