@@ -1,13 +1,14 @@
 """Matrix products of a few rows, as in decoding. Memory sets their speed, so weights are read once and in order."""
 
 from functools import cache, reduce
+from itertools import product
 from typing import Any
 
 import numpy as np
 from numba import types
 from numba.core import cgutils
 
-from gabctl import threads
+from gabctl import jit, threads
 from gabctl.ops.cpu.buffers import stride
 from gabctl.ops.cpu.launch import Kernel, hold, pieces
 from gabctl.ops.cpu.matrix import BITS, Matrix, emit_read, read
@@ -19,31 +20,41 @@ from gabctl.ops.weights import GROUP
 _LEAD = 4096  # bytes by which fetching runs ahead; the hardware's own stops at every page
 
 
-@primitive(lambda _, count, *rest: types.UniTuple(types.float32, count.literal_value))
-def _dots(code: Code, _kind: Any, _count: Any, source: Any, output: Any, x: Any, x_row: Any, inputs: Any) -> Any:
-    """One row of weights times `count` rows of x, with four running sums each so that no addition waits."""
+@primitive(lambda _, count, source, outputs, *rest: types.UniTuple(types.float32, count.literal_value * len(outputs)))
+def _dots(code: Code, _kind: Any, _count: Any, source: Any, outputs: Any, x: Any, x_row: Any, inputs: Any) -> Any:
+    """Some rows of weights times `count` rows of x, with two running sums each so that no addition waits."""
     kind, count = (argument.literal_value for argument in code.kinds[:2])
-    group_bytes = GROUP * BITS[kind] // 8
+    group_bytes, outputs = GROUP * BITS[kind] // 8, cgutils.unpack_tuple(code, outputs)
     rows = [code.at(x, code.mul(x_row, INT64(row))) for row in range(count)]
-    sums = [[cgutils.alloca_once_value(code, FLOATS(0.0)) for _ in range(4)] for _ in rows]
+    sums = [[[cgutils.alloca_once_value(code, FLOATS(0.0)) for _ in range(2)] for _ in outputs] for _ in rows]
 
     def add(lane: int, k: Any, end: Any) -> None:
-        weights = emit_read(code, kind, source, output, k, end)
-        for row, totals in zip(rows, sums, strict=True):
+        weights = [emit_read(code, kind, source, output, k, end) for output in outputs]
+        for row, row_sums in zip(rows, sums, strict=True):
             place = code.at(row, k)
             values = code.get(place, FLOATS) if end is None else code.get_some(place, FLOATS, code.sub(end, k))
-            code.store(fma(code, weights, values, code.load(totals[lane])), totals[lane])
+            for vector, totals in zip(weights, row_sums, strict=True):
+                code.store(fma(code, vector, values, code.load(totals[lane])), totals[lane])
 
     whole = code.udiv(inputs, INT64(GROUP))
-    start = code.add(code.extract_value(source, 0), code.mul(output, code.extract_value(source, 3)))
+    starts = [code.add(code.extract_value(source, 0), code.mul(row, code.extract_value(source, 3))) for row in outputs]
     with cgutils.for_range(code, whole) as group:
-        for line in range(0, group_bytes, LINE):
+        for line, start in product(range(0, group_bytes, LINE), starts):
             code.prefetch(code.add(start, code.add(code.mul(group.index, INT64(group_bytes)), INT64(_LEAD + line))), 3)
         for step in range(GROUP // LANES):
-            add(step % 4, code.add(code.mul(group.index, INT64(GROUP)), INT64(step * LANES)), None)
+            add(step % 2, code.add(code.mul(group.index, INT64(GROUP)), INT64(step * LANES)), None)
     with cgutils.for_range_slice(code, code.mul(whole, INT64(GROUP)), inputs, INT64(LANES)) as (k, _):
         add(0, k, inputs)
-    return cgutils.pack_array(code, [lane_sum(code, reduce(code.fadd, map(code.load, totals))) for totals in sums])
+    results = [lane_sum(code, reduce(code.fadd, map(code.load, totals))) for row_sums in sums for totals in row_sums]
+    return cgutils.pack_array(code, results)
+
+
+@jit.compiled(no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True)
+def _put(out: F32, addend: F32, place: int, apart: int, near: float, far: float) -> None:
+    """Store two outputs that are `apart`, or only the near one if that is 0."""
+    out[place] = addend[place] + near if address(addend) else near
+    if apart:
+        out[place + apart] = addend[place + apart] + far if address(addend) else far
 
 
 @cache
@@ -80,22 +91,27 @@ def _kernel(kind: str, flipped: bool) -> Kernel:
                         store(load(y, column, last) + factor * read(kind, source, k, column, last), y, column, last)
             return
 
+        # Both halves of the outputs are read side by side, since two streams get more from memory than one.
+        half = (last - first + 1) // 2
         for line in range(0, _LEAD, LINE):
             prefetch(source[0] + first * weight_row + line, 3)
-        for output in range(first, last):
-            if group_bytes <= GROUP:  # quantised: the scales and the biases are two more streams
-                for line in range(0, 2 * weight_row // group_bytes, LINE):
-                    prefetch(source[1] + 2 * (output * weight_row + 2 * _LEAD) // group_bytes + line, 3)
-                    prefetch(source[2] + 2 * (output * weight_row + 2 * _LEAD) // group_bytes + line, 3)
+            prefetch(source[0] + (first + half) * weight_row + line, 3)
+        for output in range(first, first + half):
+            both = output, min(output + half, last - 1)
+            if group_bytes <= GROUP:  # quantised: the scales and the biases are further streams
+                for one in both:
+                    for line in range(0, 2 * weight_row // group_bytes, LINE):
+                        prefetch(source[1] + 2 * (one * weight_row + 2 * _LEAD) // group_bytes + line, 3)
+                        prefetch(source[2] + 2 * (one * weight_row + 2 * _LEAD) // group_bytes + line, 3)
             # Rows go in twos, which share the work of restoring a weight: it takes nearly as long as reading it.
             for row in range(top, bottom, 2):
-                xs, place = x + row * x_row, row * out_row + output
+                xs, place, apart = x + row * x_row, row * out_row + output, half if output + half < last else 0
                 if row + 1 < bottom:
-                    total, second = _dots(kind, 2, source, output, xs, x_row, inputs)
-                    out[place + out_row] = addend[place + out_row] + second if address(addend) else second
+                    near, far, next_near, next_far = _dots(kind, 2, source, both, xs, x_row, inputs)
+                    _put(out, addend, place + out_row, apart, next_near, next_far)
                 else:
-                    (total,) = _dots(kind, 1, source, output, xs, x_row, inputs)
-                out[place] = addend[place] + total if address(addend) else total
+                    near, far = _dots(kind, 1, source, both, xs, x_row, inputs)
+                _put(out, addend, place, apart, near, far)
 
     return Kernel(matvec)
 
