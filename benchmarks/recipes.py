@@ -27,7 +27,7 @@ FOLDER = CACHE / "recipes"
 VOCAB, TOKENS_PER_STEP, STEPS = 4096, 2048, 300
 SIZES = {"mini": shape(256, VOCAB, dense=False), "larger": shape(320, VOCAB, dense=False)}
 SEEDS = 1, 2  # the search for the faster recipe used neither
-RATES = {"mini": (7.5e-4, 1.5e-3, 3e-3), "larger": (5e-4, 1e-3, 2e-3)}  # that AdamW is tried with
+RATES = {"mini": (3.75e-4, 7.5e-4, 1.5e-3), "larger": (5e-4, 1e-3, 2e-3)}  # that AdamW is tried with
 SHARES = 0.1, 0.3, 0.6  # the faster recipe's lengths, as shares of the baselines'
 BASELINES = {"Published recipe": "C7", "Tuned AdamW": "C0"}  # and their colours
 MEASURES = "tokens", "seconds"
