@@ -65,7 +65,7 @@ def _row(
         for peer in peers.pytorch_both_ways(theirs, "training", *work, theirs, environment=environment)
     ]
     ours = Contender("gabctl", partial(training, *work, precision), environment or {})
-    return Row(name, figures, ours, rivals, rounds=5 if steps > 1 else 3, in_turn=config == GAB_1B)
+    return Row(name, figures, ours, rivals, in_turn=config == GAB_1B)
 
 
 def rows() -> list[Row]:
