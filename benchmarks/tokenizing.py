@@ -1,5 +1,6 @@
 """Learning a vocabulary, sharding and encoding, beside the Rust tokenizers."""
 
+import gc
 import os
 import sys
 import tempfile
@@ -70,6 +71,7 @@ def _shard(source: Callable[[], Path], language: str) -> Measure:
 
     def run(path: Path) -> float:
         os.sync()  # or this run's flush to disk would wait for other files too
+        gc.collect()  # earlier rounds' garbage, which a command of its own would not have
         with tempfile.TemporaryDirectory(dir=CACHE) as folder, redirect_stdout(StringIO()):
             began = time.perf_counter()
             if app.run(_shard_arguments(path, language, folder)):

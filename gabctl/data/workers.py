@@ -29,7 +29,9 @@ class Workers(ThreadPoolExecutor):
             for item in items:
                 weight = size(item)
                 while running and (
-                    len(running) > 2 * self._count or weight + sum(held for _, held in running) > _MOST_BYTES_AHEAD
+                    running[0][0].done()
+                    or len(running) > 2 * self._count
+                    or weight + sum(held for _, held in running) > _MOST_BYTES_AHEAD
                 ):
                     yield running.popleft()[0].result()
                 running.append((self.submit(work, item), weight))
