@@ -1,5 +1,6 @@
 """The `gabctl` program: its commands, and how errors become messages and exit statuses."""
 
+import gc
 import io
 import os
 import signal
@@ -140,4 +141,5 @@ def main() -> None:
     status = run(sys.argv[1:])
     # After a closed pipe, Python's last flush would complain again.
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    gc.freeze()  # every file is closed by now, and a last search for garbage would be a fifth of a short command
     sys.exit(status)
