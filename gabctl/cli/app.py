@@ -26,14 +26,14 @@ COMMANDS = {
     "shard": "shard:shard",
     "pretrain": "train:pretrain",
     "finetune": "train:finetune",
-    "eval": "evaluate:evaluate",
+    "eval": "evaluate.command:evaluate",
     "convert": "convert:convert",
-    "chat": "chat:chat",
+    "chat": "chat.command:chat",
     "generate": "generate:generate",
     "serve": "serve:serve",
     "inspect": "inspect:inspect",
-    "plot": "plot:plot",
-    "recipe": "recipe:recipe",
+    "plot": "plot.command:plot",
+    "recipe": "recipe.command:recipe",
     "doctor": "doctor:doctor",
 }
 # What a word too many most likely means.

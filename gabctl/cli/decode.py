@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 
 from gabctl.cli import output
-from gabctl.cli.corpus_options import VocabularyOption, open_input
 from gabctl.cli.options import JsonFlag, QuietFlag
+from gabctl.cli.options.corpus import VocabularyOption, open_input
 
 EXAMPLES = {"decode": "gabctl encode notes.txt -v vocab.json | gabctl decode -v vocab.json"}
 

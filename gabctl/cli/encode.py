@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gabctl.cli import output
-from gabctl.cli.corpus_options import VocabularyOption, open_input
 from gabctl.cli.options import JsonFlag, QuietFlag
+from gabctl.cli.options.corpus import VocabularyOption, open_input
 from gabctl.errors import InputError
 
 if TYPE_CHECKING:

@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from gabctl.cli import output
-from gabctl.cli import sampling_options as sampling
-from gabctl.cli.models import open_model
-from gabctl.cli.options import DeviceOption, DtypeOption, JsonFlag, ModelOption, QuietFlag, ThreadsOption
+from gabctl.cli.options import DeviceOption, DtypeOption, JsonFlag, ModelOption, QuietFlag, ThreadsOption, sampling
+from gabctl.cli.options.model import open_model
 from gabctl.cli.streaming import ReplyPrinter, dimmed
 from gabctl.errors import InputError
 from gabctl.infer.settings import DEFAULTS

@@ -6,9 +6,10 @@ from typing import Annotated, Any
 import typer
 
 from gabctl.cli import output
-from gabctl.cli.models import choose_model
 from gabctl.cli.options import JsonFlag, QuietFlag
+from gabctl.cli.options.model import choose_model
 from gabctl.errors import InputError
+from gabctl.runs import folder as runs
 
 EXAMPLES = {"inspect": "gabctl inspect gab1b.weights\ngabctl inspect data/chat --json"}
 
@@ -51,7 +52,7 @@ def _inspect_run(folder: Path, as_json: bool) -> None:
     from gabctl import formats
     from gabctl.train.run import Run
 
-    run, path = Run(folder), formats.run_model(folder)
+    run, path = Run(folder), runs.run_model(folder)
     model = formats.describe_model(formats.open_model_file(path)) if path else {}
     latest = run.latest_metrics()
     state = {
@@ -60,9 +61,9 @@ def _inspect_run(folder: Path, as_json: bool) -> None:
         "finished": path == run.model,
         **{name: latest.get(name) for name in ("step", "tokens", "loss")},
         "val_loss": model.get("val_loss") or latest.get("val_loss"),
-        "checkpoints": len(formats.checkpoints(folder)),
+        "checkpoints": len(runs.checkpoints(folder)),
     }
-    data = [str(shards) for shards in formats.run_data(folder)]
+    data = [str(shards) for shards in runs.run_data(folder)]
     if as_json:
         output.print_json(model | state | {"data": data, "model": model.get("path")})
     else:
@@ -98,7 +99,7 @@ def inspect(
     """Describe a model, vocabulary, shard folder or run."""
     from gabctl import data, formats
 
-    if path and formats.is_run(Path(path)):
+    if path and runs.is_run(Path(path)):
         _inspect_run(Path(path), as_json)
     elif path and data.is_shard_folder(Path(path)):
         output.show({"kind": "shards", **data.describe_shards(data.open_shards(Path(path)))}, as_json)

@@ -6,9 +6,8 @@ from typing import Annotated
 import typer
 
 from gabctl.cli import output
-from gabctl.cli import sampling_options as sampling
-from gabctl.cli.models import open_model
-from gabctl.cli.options import DeviceOption, DtypeOption, JsonFlag, ModelOption, QuietFlag, ThreadsOption
+from gabctl.cli.options import DeviceOption, DtypeOption, JsonFlag, ModelOption, QuietFlag, ThreadsOption, sampling
+from gabctl.cli.options.model import open_model
 from gabctl.errors import InputError
 from gabctl.infer.settings import DEFAULTS
 

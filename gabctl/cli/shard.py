@@ -4,8 +4,8 @@ from typing import Annotated
 import typer
 
 from gabctl.cli import output
-from gabctl.cli.corpus_options import FieldOption, InputsArgument, RoleOption, SkipBadFlag, VocabularyOption
 from gabctl.cli.options import ForceFlag, JsonFlag, QuietFlag, ThreadsOption
+from gabctl.cli.options.corpus import FieldOption, InputsArgument, RoleOption, SkipBadFlag, VocabularyOption
 from gabctl.errors import InputError
 
 EXAMPLES = {
@@ -37,9 +37,9 @@ def shard(
 ) -> None:
     """Tokenize a corpus into Arrow shards, with a held-out split. Run it again to resume."""
     from gabctl.data import Reading, parse_roles
-    from gabctl.data.corpus import stored_bytes
-    from gabctl.data.sharding import Job, write_shards
-    from gabctl.data.sources import find_sources
+    from gabctl.data.corpus.reader import stored_bytes
+    from gabctl.data.corpus.sources import find_sources
+    from gabctl.data.shards.writer import Job, write_shards
     from gabctl.formats import find_vocabulary
 
     if val and val_fraction is not None:

@@ -125,7 +125,7 @@ def _command(kind: Literal["pretrain", "finetune"], summary: str) -> Callable[..
         quiet: QuietFlag = False,
     ) -> None:
         from gabctl import checkup, ops
-        from gabctl.cli.models import choose_model
+        from gabctl.cli.options.model import choose_model
         from gabctl.train.job import Request
         from gabctl.train.recipe import toml_value
         from gabctl.train.run import default_folder

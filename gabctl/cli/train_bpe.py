@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from gabctl.cli import output
-from gabctl.cli.corpus_options import FieldOption, InputsArgument, RoleOption, SkipBadFlag
 from gabctl.cli.options import ForceFlag, JsonFlag, QuietFlag, ThreadsOption
+from gabctl.cli.options.corpus import FieldOption, InputsArgument, RoleOption, SkipBadFlag
 from gabctl.errors import InputError
 from gabctl.files import check_output, write_whole
 
@@ -54,10 +54,11 @@ def train_bpe(
 ) -> None:
     """Learn a vocabulary from documents or conversations."""
     from gabctl.data import Reading, parse_roles
-    from gabctl.data.corpus import Corpus, stored_bytes
-    from gabctl.data.learning import Sample, count_pieces, learn_characters
-    from gabctl.data.sources import find_sources, rereadable
-    from gabctl.tokenizer import Vocabulary, training
+    from gabctl.data.corpus.piece_counts import Sample, count_pieces, learn_characters
+    from gabctl.data.corpus.reader import Corpus, stored_bytes
+    from gabctl.data.corpus.sources import find_sources, rereadable
+    from gabctl.tokenizer import Vocabulary
+    from gabctl.tokenizer.gab import training
 
     if chars and reserve:
         raise InputError("a character vocabulary has no markers. Leave out --reserve or --chars.")

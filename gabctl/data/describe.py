@@ -4,7 +4,7 @@ import heapq
 from itertools import groupby
 from typing import Any
 
-from gabctl.data.shards import Document, Shards
+from gabctl.data.shards.folder import Document, Shards
 from gabctl.tokenizer import BytePairs, Vocabulary
 
 _SENTENCE = "The lighthouse keeper counted 365 ships before the winter storms arrived."

@@ -14,7 +14,6 @@ from gabctl.formats.loading import (
     read_model,
     vocabulary_source,
 )
-from gabctl.formats.runs import checkpoints, is_run, run_data, run_model, run_of
+from gabctl.formats.model_file import ModelFile, Provenance, StoredModel
 from gabctl.formats.safetensors import write_safetensors
-from gabctl.formats.stored import ModelFile, Provenance, StoredModel
 from gabctl.formats.tensor_file import Layout, read_tensors, stream_tensors, write_tensors

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 from gabctl.errors import InputError
-from gabctl.formats.runs import MODEL_FILE
 from gabctl.formats.safetensors import INDEX_SUFFIX
+from gabctl.runs.folder import MODEL_FILE
 
 _WEIGHTS_ENDINGS = (".safetensors", INDEX_SUFFIX, ".weights", ".checkpoint", "pytorch_model.bin")
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 
 from gabctl.errors import InputError
-from gabctl.formats.mapping import refuse_stand_in
+from gabctl.formats.memory_maps import refuse_stand_in
 from gabctl.model import ModelConfig
 
 MODEL_TYPE = "gift_of_gab"

@@ -14,11 +14,12 @@ from gabctl.files import check_output
 from gabctl.formats.configs import NoConfigError
 from gabctl.formats.flat import record_path, write_flat
 from gabctl.formats.loading import open_model_file
-from gabctl.formats.mapping import Progress, no_progress, release, row_major
-from gabctl.formats.runs import MODEL_FILE, provenance_of
+from gabctl.formats.memory_maps import ProgressBar, no_progress, release, row_major
+from gabctl.formats.model_file import ModelFile, RouterPlace, StoredModel
+from gabctl.formats.provenance import provenance_of
 from gabctl.formats.safetensors import file_arrays, write_safetensors
-from gabctl.formats.stored import ModelFile, RouterPlace, StoredModel
 from gabctl.formats.transformers.export import check_export_folder, is_export, write_export
+from gabctl.runs.folder import MODEL_FILE
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +76,7 @@ def _same_bits(ours: np.ndarray, theirs: np.ndarray) -> bool:
 
 
 def _is_there(
-    path: Path, stored: StoredModel, dtype: ops.Dtype | None, router: RouterPlace, progress: Progress
+    path: Path, stored: StoredModel, dtype: ops.Dtype | None, router: RouterPlace, progress: ProgressBar
 ) -> bool:
     """Whether `path` already holds this model, bit for bit."""
     try:
@@ -107,7 +108,7 @@ def convert(
     router: RouterPlace = "before",
     force: bool = False,
     other_inputs: Iterable[Path] = (),
-    progress: Progress = no_progress,
+    progress: ProgressBar = no_progress,
 ) -> Conversion:
     """Write `source` as `target`, whole or not at all. `router` is where a flat destination gets its routers."""
     dtype = _dtype_for(target, source, dtype)

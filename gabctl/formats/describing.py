@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from gabctl.formats.runs import provenance_of
+from gabctl.formats.model_file import ModelFile
+from gabctl.formats.provenance import provenance_of
 from gabctl.formats.safetensors import layouts
-from gabctl.formats.stored import ModelFile
 from gabctl.model import ModelConfig, count_parameters, tensors
 
 

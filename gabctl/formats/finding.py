@@ -8,8 +8,8 @@ from gabctl.errors import InputError
 from gabctl.formats import hub
 from gabctl.formats.choosing import choose_weights
 from gabctl.formats.configs import read_config
-from gabctl.formats.mapping import Progress, no_progress
-from gabctl.formats.runs import is_run, run_model
+from gabctl.formats.memory_maps import ProgressBar, no_progress
+from gabctl.runs.folder import is_run, run_model
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ def is_hub_name(name: str | Path) -> bool:
     )
 
 
-def _named(name: str | Path, progress: Progress) -> Path:
+def _named(name: str | Path, progress: ProgressBar) -> Path:
     if is_hub_name(name):
         return hub.fetch(str(name), progress)
     path = Path(name)
@@ -65,7 +65,7 @@ def _newest_run() -> Path | None:
     return max(filter(None, models), key=lambda model: model.stat().st_mtime_ns, default=None)
 
 
-def _default(progress: Progress) -> tuple[Path, str]:
+def _default(progress: ProgressBar) -> tuple[Path, str]:
     if name := os.environ.get("GABCTL_MODEL"):
         try:
             return _named(name, progress), "from GABCTL_MODEL"
@@ -84,7 +84,7 @@ def _default(progress: Progress) -> tuple[Path, str]:
     )
 
 
-def find_model(name: str | Path | None = None, progress: Progress = no_progress) -> Path:
+def find_model(name: str | Path | None = None, progress: ProgressBar = no_progress) -> Path:
     """The weights file of a file, folder, run or Hub repository; without a name, of the nearest model."""
     if name == "":
         raise InputError("the model's name is empty. Name a model, or leave the option out.")

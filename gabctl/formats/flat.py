@@ -15,9 +15,9 @@ from gabctl import ops
 from gabctl.errors import InputError
 from gabctl.files import write_whole
 from gabctl.formats.configs import ForeignModelError, NoConfigError, read_config, read_json
-from gabctl.formats.mapping import Progress, map_file, no_progress, release, write_arrays
-from gabctl.formats.record import Record, parse_record, record_text
-from gabctl.formats.stored import Heads, ModelFile, Pieces, RouterPlace, StoredModel, cast_releasing, expert_part
+from gabctl.formats.memory_maps import ProgressBar, map_file, no_progress, release, write_arrays
+from gabctl.formats.model_file import Heads, ModelFile, Pieces, RouterPlace, StoredModel, cast_releasing, expert_part
+from gabctl.formats.model_record import Record, parse_record, record_text
 from gabctl.model import GAB_1B, GAB_100M, ModelConfig, count_parameters, tensors
 from gabctl.model.tensors import EMBEDDING
 
@@ -186,7 +186,7 @@ def _placed(stored: StoredModel, router: RouterPlace) -> Iterator[tuple[int, np.
 
 
 def write_flat(
-    path: Path, stored: StoredModel, router: RouterPlace = "before", *, progress: Progress = no_progress
+    path: Path, stored: StoredModel, router: RouterPlace = "before", *, progress: ProgressBar = no_progress
 ) -> None:
     """Write the weights, and beside them the record that a flat file has no room for."""
     size = flat_size(stored.config)

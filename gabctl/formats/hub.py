@@ -10,7 +10,7 @@ from typing import Any
 from gabctl.errors import GabError, InputError
 from gabctl.formats.choosing import choose_weights
 from gabctl.formats.configs import parse_config, read_json
-from gabctl.formats.mapping import Progress
+from gabctl.formats.memory_maps import ProgressBar
 from gabctl.formats.safetensors import INDEX_SUFFIX, shard_names
 
 log = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ def _bar_class(advance: Callable[[int], None]) -> Any:
     return Bar
 
 
-def _download(name: str, progress: Progress, vocabulary_only: bool) -> Path:
+def _download(name: str, progress: ProgressBar, vocabulary_only: bool) -> Path:
     from huggingface_hub import HfApi, hf_hub_download, try_to_load_from_cache
 
     repository, revision = _split(name)
@@ -93,7 +93,7 @@ def _download(name: str, progress: Progress, vocabulary_only: bool) -> Path:
     return path
 
 
-def fetch(name: str, progress: Progress, *, vocabulary_only: bool = False) -> Path:
+def fetch(name: str, progress: ProgressBar, *, vocabulary_only: bool = False) -> Path:
     """The weights of `owner/name[@revision]` in the Hub's cache, with their config and vocabulary beside them."""
     from huggingface_hub import errors
     from huggingface_hub.utils import httpx

@@ -12,9 +12,9 @@ from gabctl.errors import InputError
 from gabctl.formats import hub
 from gabctl.formats.finding import find_model, is_hub_name
 from gabctl.formats.flat import open_flat
-from gabctl.formats.mapping import Progress, no_progress, release
+from gabctl.formats.memory_maps import ProgressBar, no_progress, release
+from gabctl.formats.model_file import ModelFile, RouterPlace, StoredModel, cast_releasing, expert_part
 from gabctl.formats.safetensors import INDEX_SUFFIX, open_safetensors
-from gabctl.formats.stored import ModelFile, RouterPlace, StoredModel, cast_releasing, expert_part
 from gabctl.formats.torch_zip import open_torch_zip
 from gabctl.model import ModelConfig, Transformer, tensors
 from gabctl.tokenizer import Vocabulary, read_vocabulary
@@ -88,7 +88,7 @@ def _own_vocabulary(file: ModelFile) -> Vocabulary:
     return file.vocabulary
 
 
-def vocabulary_source(name: str | Path, progress: Progress = no_progress) -> Path:
+def vocabulary_source(name: str | Path, progress: ProgressBar = no_progress) -> Path:
     """The file to take a vocabulary from: a `vocab.json`, or the weights of a model."""
     if name == "":
         raise InputError("the vocabulary's name is empty. Name a vocab.json or a model.")
@@ -104,7 +104,7 @@ def vocabulary_source(name: str | Path, progress: Progress = no_progress) -> Pat
     return path / "vocab.json"
 
 
-def find_vocabulary(name: str | Path, progress: Progress = no_progress) -> Vocabulary:
+def find_vocabulary(name: str | Path, progress: ProgressBar = no_progress) -> Vocabulary:
     """The vocabulary in a `vocab.json`, a folder that has one, or any model."""
     path = vocabulary_source(name, progress)
     if is_vocabulary_file(path):

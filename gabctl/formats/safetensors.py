@@ -10,11 +10,11 @@ import numpy as np
 from gabctl import ops
 from gabctl.errors import InputError
 from gabctl.formats.configs import checked, checkpoint_config, config_beside, parse_json, read_json
-from gabctl.formats.mapping import Progress, no_progress
-from gabctl.formats.naming import CHECKPOINT_EMBEDDING, place_tensors
-from gabctl.formats.record import Record, parse_record, record_text
-from gabctl.formats.stored import ModelFile, StoredModel, cast_releasing, parts
+from gabctl.formats.memory_maps import ProgressBar, no_progress
+from gabctl.formats.model_file import ModelFile, StoredModel, cast_releasing, parts
+from gabctl.formats.model_record import Record, parse_record, record_text
 from gabctl.formats.tensor_file import Layout, read_tensors, stream_tensors
+from gabctl.formats.tensor_names import CHECKPOINT_EMBEDDING, place_tensors
 from gabctl.model import ModelConfig
 
 INDEX_SUFFIX = ".safetensors.index.json"
@@ -138,7 +138,7 @@ def write_safetensors(
     dtype: ops.Dtype | None = None,
     *,
     sync: bool = True,
-    progress: Progress = no_progress,
+    progress: ProgressBar = no_progress,
     adjust: Callable[[str, np.ndarray], np.ndarray] = lambda name, array: array,
 ) -> None:
     """Write a model file that describes itself, with its matrices in `dtype` or as they are.

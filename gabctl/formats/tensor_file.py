@@ -17,7 +17,7 @@ from safetensors import SafetensorError, safe_open
 from gabctl import ops
 from gabctl.errors import InputError
 from gabctl.files import write_whole
-from gabctl.formats.mapping import Progress, map_file, no_progress, write_arrays
+from gabctl.formats.memory_maps import ProgressBar, map_file, no_progress, write_arrays
 
 _DTYPES: dict[str, np.dtype] = {
     "BF16": ops.BF16,
@@ -70,7 +70,7 @@ def stream_tensors(
     metadata: Mapping[str, str] | None = None,
     *,
     sync: bool = True,
-    progress: Progress = no_progress,
+    progress: ProgressBar = no_progress,
 ) -> None:
     """Write a file whole or not at all from `values`, which may come in any order and be made one at a time."""
     entries: dict[str, dict[str, Any]] = {}

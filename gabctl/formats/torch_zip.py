@@ -15,9 +15,9 @@ import numpy as np
 from gabctl import ops
 from gabctl.errors import InputError
 from gabctl.formats.configs import config_beside
-from gabctl.formats.mapping import map_file
-from gabctl.formats.naming import place_tensors
-from gabctl.formats.stored import ModelFile
+from gabctl.formats.memory_maps import map_file
+from gabctl.formats.model_file import ModelFile
+from gabctl.formats.tensor_names import place_tensors
 from gabctl.model import ModelConfig
 
 _STORAGES: dict[str, np.dtype] = {

@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 
 from gabctl.errors import InputError
-from gabctl.tokenizer.rows import STAND_INS
+from gabctl.tokenizer.texts import STAND_INS
 from gabctl.tokenizer.vocabulary import Vocabulary, to_utf8
 
 USER, ASSISTANT, END, THINK, END_THINK = "<|user|>", "<|assistant|>", "<|end|>", "<think>", "</think>"

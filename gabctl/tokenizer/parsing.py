@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import msgspec
 
 from gabctl.errors import InputError
-from gabctl.tokenizer.merging import MOST_IDS
+from gabctl.tokenizer.gab.merging import MOST_IDS
 from gabctl.tokenizer.vocabulary import BytePairs, Characters, Vocabulary
 
 LONGEST_MARKER = 128

@@ -8,7 +8,7 @@ from typing import IO
 import numpy as np
 
 from gabctl.errors import InputError
-from gabctl.tokenizer.merging import LONGEST_PIECE
+from gabctl.tokenizer.gab.merging import LONGEST_PIECE
 from gabctl.tokenizer.vocabulary import Vocabulary
 
 CHUNK_BYTES = 1 << 20
@@ -39,7 +39,7 @@ def encode_stream(vocabulary: Vocabulary, stream: IO[bytes], name: str, *, plain
 
 def _last_cut(vocabulary: Vocabulary, text: bytes, plain: bool) -> int:
     """The last place between two pieces that the text still to come cannot change."""
-    from gabctl.tokenizer.kernels import compiled_split
+    from gabctl.tokenizer.gab.kernels import compiled_split
 
     bounds = np.empty(len(text) + 2, np.int64)
     count = compiled_split(np.frombuffer(text, np.uint8), 0, len(text), vocabulary.rules, not plain, bounds)

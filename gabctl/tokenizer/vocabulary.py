@@ -12,12 +12,12 @@ import msgspec
 import numpy as np
 
 from gabctl.errors import InputError
-from gabctl.tokenizer.merging import Merges, make_merges, make_scratch, merge
-from gabctl.tokenizer.rows import MARKED, STAND_INS, Rows
-from gabctl.tokenizer.splitting import Rules, make_rules, split
+from gabctl.tokenizer.gab.merging import Merges, make_merges, make_scratch, merge
+from gabctl.tokenizer.gab.splitting import Rules, make_rules, split
+from gabctl.tokenizer.texts import MARKED, STAND_INS, Texts
 
 if TYPE_CHECKING:
-    from gabctl.tokenizer.encoder import Encoder
+    from gabctl.tokenizer.gab.encoder import Encoder
 
 END_OF_TEXT = "<|endoftext|>"
 # Up to this many bytes, running the rules uncompiled is quicker than loading the compiler.
@@ -82,7 +82,7 @@ class Vocabulary(ABC):
         """`encode` for valid UTF-8, in which the chat template's stand-ins are markers."""
 
     @abstractmethod
-    def encode_rows(self, rows: Rows, *, separate: bool = False) -> tuple[np.ndarray, np.ndarray]:
+    def encode_rows(self, rows: Texts, *, separate: bool = False) -> tuple[np.ndarray, np.ndarray]:
         """All the rows' ids as `dtype`, and the offsets that bound each row's. Threads may call this at once.
 
         With `separate`, `<|endoftext|>` follows each document if the vocabulary has it.
@@ -128,17 +128,17 @@ class BytePairs(Vocabulary):
 
     def encode_utf8(self, text: bytes, *, plain: bool = False) -> np.ndarray:
         if len(text) > _SHORT_BYTES:
-            return self.encode_rows(Rows.of([text], [0 if plain else MARKED]))[0].astype(np.int32)
+            return self.encode_rows(Texts.of([text], [0 if plain else MARKED]))[0].astype(np.int32)
         pieces = self.pieces(text, plain=plain)
         return np.array([number for piece in pieces for number in self.encode_piece(piece)], np.int32)
 
     @cached_property
     def _encoder(self) -> "Encoder":
-        from gabctl.tokenizer.encoder import Encoder
+        from gabctl.tokenizer.gab.encoder import Encoder
 
         return Encoder(self.rules, self.merges, self.dtype)
 
-    def encode_rows(self, rows: Rows, *, separate: bool = False) -> tuple[np.ndarray, np.ndarray]:
+    def encode_rows(self, rows: Texts, *, separate: bool = False) -> tuple[np.ndarray, np.ndarray]:
         return self._encoder.encode(rows, self.marker(END_OF_TEXT) if separate else None)
 
     def to_json(self) -> str:
@@ -172,7 +172,7 @@ class Characters(Vocabulary):
             raise InputError(f"the vocabulary has neither {missing!r} nor a newline to put in its place.")
         return ids
 
-    def encode_rows(self, rows: Rows, *, separate: bool = False) -> tuple[np.ndarray, np.ndarray]:
+    def encode_rows(self, rows: Texts, *, separate: bool = False) -> tuple[np.ndarray, np.ndarray]:
         texts = list(rows)
         offsets = np.cumsum([0, *(len(text.decode()) for text in texts)])
         return self.encode_utf8(b"".join(texts)).astype(self.dtype), offsets

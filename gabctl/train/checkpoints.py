@@ -13,9 +13,9 @@ import msgspec
 from gabctl import ops
 from gabctl.errors import GabError, InputError
 from gabctl.files import sync_folder, write_whole
-from gabctl.formats import checkpoints, open_model_file, read_tensors, write_tensors
-from gabctl.formats.mapping import release
-from gabctl.formats.runs import MODEL_FILE
+from gabctl.formats import open_model_file, read_tensors, write_tensors
+from gabctl.formats.memory_maps import release
+from gabctl.runs.folder import MODEL_FILE, checkpoints
 from gabctl.train.job import Job
 from gabctl.train.run import Metrics, Run, read_versioned
 from gabctl.train.settings import VERSION

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TypeAlias
 
 from gabctl.data import Shards, open_shards
-from gabctl.data.batches import Feed, Part, TextBlocks
-from gabctl.data.batches_chat import ChatBlocks
+from gabctl.data.batches.feed import Feed, Part, TextBlocks
+from gabctl.data.batches.packing import ChatBlocks
 from gabctl.errors import InputError
 from gabctl.formats import StoredModel
 from gabctl.tokenizer import Vocabulary

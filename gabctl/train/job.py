@@ -13,7 +13,7 @@ from msgspec import to_builtins
 from msgspec.structs import replace as changed
 
 from gabctl import ops
-from gabctl.data.batches import Feed
+from gabctl.data.batches.feed import Feed
 from gabctl.errors import InputError
 from gabctl.formats import StoredModel, find_model, read_model, write_safetensors
 from gabctl.model import GAB_1B, WIKIGPT_25M, ModelConfig, initial_weights, tensors

@@ -7,8 +7,8 @@ import numpy as np
 
 from gabctl import ops
 from gabctl.formats import StoredModel, write_safetensors
-from gabctl.formats.mapping import release, row_major
-from gabctl.formats.stored import cast_releasing, expert_part, file_name
+from gabctl.formats.memory_maps import release, row_major
+from gabctl.formats.model_file import cast_releasing, expert_part, file_name
 from gabctl.model import ModelConfig, Tensor, tensors
 from gabctl.train.optimizers import Shapes
 from gabctl.train.settings import LoraSettings

@@ -6,8 +6,8 @@ import mlx.core as mx
 
 from gabctl import ops
 from gabctl.formats import StoredModel
-from gabctl.formats.mapping import release, row_major
-from gabctl.formats.stored import parts
+from gabctl.formats.memory_maps import release, row_major
+from gabctl.formats.model_file import parts
 
 
 def trainable(weight: ops.Stored) -> mx.array:

@@ -8,7 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from gabctl.data import Reading, read_documents, text_files
+from gabctl.data import Reading, read_documents
+from gabctl.data.corpus import text_files
 from tests.data.corpora import END_OF_TEXT, VOCABULARY, json_lines, prose, rows, shard, stream
 
 DOCUMENTS = [prose(seed, 20_000 if seed == 3 else 40) for seed in range(12)]

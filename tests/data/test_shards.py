@@ -5,7 +5,11 @@ from pathlib import Path
 import pyarrow as pa
 import pytest
 
-from gabctl.data import corpus, describe_shards, open_shards, sharding, shards, text_files
+from gabctl.data import describe_shards, open_shards
+from gabctl.data.corpus import reader as corpus
+from gabctl.data.corpus import text_files
+from gabctl.data.shards import folder as shards
+from gabctl.data.shards import writer as sharding
 from gabctl.errors import InputError
 from gabctl.tokenizer import read_vocabulary
 from tests.conftest import FIXTURES

@@ -9,11 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gabctl.errors import InputError
-from gabctl.tokenizer import BytePairs, read_vocabulary, streams, training
-from gabctl.tokenizer.counting import PieceCounts
-from gabctl.tokenizer.kernels import compiled_split
-from gabctl.tokenizer.letters import LETTERS
-from gabctl.tokenizer.rows import MARKED, Rows
+from gabctl.tokenizer import BytePairs, read_vocabulary, streams
+from gabctl.tokenizer.gab import training
+from gabctl.tokenizer.gab.counting import PieceCounts
+from gabctl.tokenizer.gab.kernels import compiled_split
+from gabctl.tokenizer.gab.letters import LETTERS
+from gabctl.tokenizer.texts import MARKED, Texts
 from tests.conftest import FIXTURES
 from tests.tokenizer import literal
 
@@ -34,7 +35,7 @@ def learn(documents, size, extra=(), weight=1):
     counts = PieceCounts(start.rules)
     for document in documents:
         part = PieceCounts(start.rules)
-        part.add(Rows.of([document.encode()], [MARKED]))
+        part.add(Texts.of([document.encode()], [MARKED]))
         part.counts[:] *= weight
         counts.absorb(part)
     return training.learn_merges(counts, start, size)
@@ -50,7 +51,7 @@ def compiled_pieces(text, rules, room):
 
 
 def compiled_ids(vocabulary, text, plain=False):
-    return vocabulary.encode_rows(Rows.of([text.encode()], [0 if plain else MARKED]))[0].tolist()
+    return vocabulary.encode_rows(Texts.of([text.encode()], [0 if plain else MARKED]))[0].tolist()
 
 
 @pytest.fixture(scope="module")

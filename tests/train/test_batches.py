@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gabctl.data import open_shards
-from gabctl.data.batches import Feed, Part, TextBlocks, shuffled
-from gabctl.data.batches_chat import ChatBlocks
+from gabctl.data.batches.feed import Feed, Part, TextBlocks, shuffled
+from gabctl.data.batches.packing import ChatBlocks
 from tests.train.conftest import shard
 
 

@@ -6,8 +6,8 @@ import pytest
 
 from gabctl import ops
 from gabctl.data import open_shards
-from gabctl.data.batches import micro_batches
-from gabctl.data.batches_chat import ChatBlocks
+from gabctl.data.batches.feed import micro_batches
+from gabctl.data.batches.packing import ChatBlocks
 from gabctl.model import Batch, ModelConfig, Transformer, initial_weights
 from gabctl.train.recipe import load_recipe
 from gabctl.train.schedule import learning_rate

@@ -5,7 +5,7 @@ import math
 import re
 
 from gabctl import __version__
-from gabctl.formats.stored import StoredModel
+from gabctl.formats.model_file import StoredModel
 from gabctl.model import count_parameters
 
 _CHAT = """\

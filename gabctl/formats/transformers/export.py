@@ -12,13 +12,13 @@ from gabctl import ops
 from gabctl.errors import InputError
 from gabctl.files import check_output
 from gabctl.formats.configs import config_fields, read_json
-from gabctl.formats.mapping import Progress
-from gabctl.formats.record import VERSION
-from gabctl.formats.runs import MODEL_FILE
+from gabctl.formats.memory_maps import ProgressBar
+from gabctl.formats.model_file import StoredModel
+from gabctl.formats.model_record import VERSION
 from gabctl.formats.safetensors import write_safetensors
-from gabctl.formats.stored import StoredModel
 from gabctl.formats.transformers.card import model_card
 from gabctl.formats.transformers.tokenizer import pad_id, tokenizer_config, tokenizer_json
+from gabctl.runs.folder import MODEL_FILE
 from gabctl.tokenizer import END_OF_TEXT
 from gabctl.tokenizer.chat import END
 
@@ -82,7 +82,7 @@ def _texts(stored: StoredModel, dtype: str, name: str) -> dict[str, str]:
     }
 
 
-def write_export(folder: Path, stored: StoredModel, dtype: ops.Dtype | None, progress: Progress) -> None:
+def write_export(folder: Path, stored: StoredModel, dtype: ops.Dtype | None, progress: ProgressBar) -> None:
     """Everything is written to a hidden folder first, so a failure leaves `folder` as it was."""
     name = folder.resolve().name
     partial = (folder if folder.exists() else folder.parent) / f".{name}.{os.getpid()}.partial"

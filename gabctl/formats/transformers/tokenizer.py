@@ -7,7 +7,7 @@ from typing import Any
 
 from gabctl.tokenizer import END_OF_TEXT, BytePairs, Vocabulary
 from gabctl.tokenizer.chat import ASSISTANT, END, END_THINK, THINK, USER
-from gabctl.tokenizer.letters import LETTERS
+from gabctl.tokenizer.gab.letters import LETTERS
 
 # A noncharacter. The chat template puts it inside a marker that someone typed, so that the marker is not matched;
 # the normalizer, which runs after that matching, takes it out again.

@@ -1,0 +1,1 @@
+"""`gabctl chat`: the command, its slash commands and its terminal."""

@@ -1,0 +1,170 @@
+"""The chat's slash commands."""
+
+import shlex
+from collections.abc import Callable
+from dataclasses import replace
+from difflib import get_close_matches
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gabctl.cli import output
+from gabctl.cli.chat.repl import Session
+from gabctl.errors import InputError
+from gabctl.files import check_output
+from gabctl.infer.saved import load_chat, save_chat
+from gabctl.infer.settings import SettingError
+
+KEYS = {
+    "Enter": "Send",
+    "Alt-Enter, \\ Enter": "Add a line",
+    '"""': "Open or close a block of lines",
+    "Up, Ctrl-R": "Recall or search what you typed before",
+    "Ctrl-C": "Stop a reply, or clear the line",
+    "Ctrl-D": "Leave",
+    "//": "Start a message with a slash",
+}
+
+
+class Command(NamedTuple):
+    argument: str
+    help: str
+    run: Callable[[Session, str], str | None]  # returns a question, if there is one to ask next
+
+
+def _tell(text: str) -> None:
+    output.console(stderr=True).print(output.inert(text))
+
+
+def _table(rows: dict[str, Any]) -> None:
+    width = max(map(len, rows))
+    _tell("\n".join(f"  {name:<{width}}  {value}" for name, value in rows.items()))
+
+
+def _think(session: Session, argument: str) -> None:
+    choices = {"": not session.think, "on": True, "off": False}
+    if argument.lower() not in choices:
+        raise InputError(f"/think takes on or off, not {argument}.")
+    session.set_think(choices[argument.lower()])
+    _tell(f"Thinking is {'on' if session.think else 'off'}.")
+
+
+def _set(name: str, field: str, kind: type, session: Session, argument: str) -> None:
+    if argument:
+        try:
+            session.settings = replace(session.settings, **{field: kind(argument)})
+        except ValueError:
+            raise InputError(f"/{name} takes a {'whole ' * (kind is int)}number, not {argument}.") from None
+        except SettingError as error:
+            raise InputError(f"/{name} {error.problem}") from None
+    _tell(f"{name} is {getattr(session.settings, field)}.")
+
+
+def _settings(session: Session, _: str) -> None:
+    settings = session.settings
+    _table(
+        {
+            "model": session.model.path,
+            "system": "\n\n".join(message.content for message in session.conversation.system) or "none",
+            "think": "on" if session.think else "off",
+            "think budget": "3/4 of the limit" if settings.think_budget is None else settings.think_budget,
+            **{name: getattr(settings, field) for name, (field, _, _) in _NUMBERS.items()},
+            "stop": ", ".join(map(repr, settings.stop)) or "none",
+            "seed": "random" if settings.seed is None else settings.seed,
+        }
+    )
+
+
+def _retry(session: Session, _: str) -> str:
+    if (question := session.conversation.undo()) is None:
+        raise InputError("there is nothing to retry yet.")
+    return question
+
+
+def _undo(session: Session, _: str) -> None:
+    if session.conversation.undo() is None:
+        raise InputError("there is nothing to undo.")
+    _tell("Took back the last exchange.")
+
+
+def _reset(session: Session, _: str) -> None:
+    session.conversation.turns.clear()
+    _tell("Started a new chat.")
+
+
+def _path(text: str, usage: str) -> Path:
+    """A path as typed, or as a terminal quotes a file that is dropped on it."""
+    try:
+        words = shlex.split(text)
+        if words and (path := Path(words[0] if len(words) == 1 else text).expanduser()).name and not path.is_dir():
+            return path
+    except (ValueError, RuntimeError):
+        return Path(text)
+    raise InputError(f"name a file, as in: {usage}")
+
+
+def _save(session: Session, argument: str) -> None:
+    name = argument.removeprefix("--force ").removesuffix(" --force")
+    path = _path(name.strip(), "/save chat.jsonl")
+    if not session.conversation.turns:
+        raise InputError("there is nothing to save yet.")
+    path = path if path.suffix else Path(f"{path}.jsonl")
+    check_output(path, force=name != argument, inputs=[session.model.path])
+    save_chat(path, session.conversation)
+    _tell(f"Saved {len(session.conversation.turns)} messages to {path}.")
+
+
+def _load(session: Session, argument: str) -> None:
+    path = _path(argument, "/load chat.jsonl")
+    path = path if path.suffix or path.exists() else Path(f"{path}.jsonl")
+    loaded = load_chat(path, session.model.vocabulary, session.engine.context)
+    session.conversation = loaded
+    for turn in loaded.turns[-2:]:
+        _tell("> " * (turn.message.role == "user") + turn.message.content)
+    _tell(f"Loaded {len(loaded.turns)} messages from {path}.")
+
+
+def _help(_session: Session, _: str) -> None:
+    commands = {f"/{name} {command.argument}": command.help for name, command in COMMANDS.items()}
+    _table(commands | {"": ""} | KEYS)
+
+
+def _quit(_session: Session, _: str) -> None:
+    raise EOFError
+
+
+_NUMBERS = {
+    "temperature": ("temperature", float, "Higher is more varied; 0 is greedy"),
+    "top-k": ("top_k", int, "Keep the N likeliest tokens; 0 keeps all"),
+    "top-p": ("top_p", float, "Keep the likeliest tokens up to this total probability"),
+    "min-p": ("min_p", float, "Drop tokens below this fraction of the likeliest"),
+    "repetition-penalty": ("repetition_penalty", float, "Above 1, discourages recent tokens"),
+    "limit": ("max_tokens", int, "The most tokens in a reply"),
+}
+
+COMMANDS = {
+    "think": Command("[on|off]", "Think before answering, or stop doing so", _think),
+    **{name: Command("[N]", text, partial(_set, name, field, kind)) for name, (field, kind, text) in _NUMBERS.items()},
+    "settings": Command("", "Show the settings", _settings),
+    "retry": Command("", "Answer the last message again", _retry),
+    "undo": Command("", "Take back the last exchange", _undo),
+    "reset": Command("", "Start a new chat", _reset),
+    "save": Command("FILE", "Save the chat, for /load or for shard --chat", _save),
+    "load": Command("FILE", "Go on from a saved chat", _load),
+    "help": Command("", "Show this", _help),
+    "quit": Command("", "Leave", _quit),
+}
+_ALIASES = {"exit": "quit", "bye": "quit", "clear": "reset", "?": "help"}
+
+
+def run_command(session: Session, line: str) -> str | None:
+    """Run a line that starts with a slash. The start of a name will do, if only one command has it."""
+    name, _, argument = line.removeprefix("/").partition(" ")
+    matches = [full for full in COMMANDS if full.startswith(_ALIASES.get(name, name.lower()))]
+    command = COMMANDS[matches[0]] if len(matches) == 1 else None
+    if command is None:
+        hint = "".join(f" Did you mean /{near}?" for near in get_close_matches(name, COMMANDS, 1))
+        raise InputError(f"there is no command /{name}.{hint} /help lists them; // starts a message with a slash.")
+    if argument.strip() and not command.argument:
+        raise InputError(f"/{name} takes nothing after it.")
+    return command.run(session, argument.strip())

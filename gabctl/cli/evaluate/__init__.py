@@ -1,0 +1,1 @@
+"""`gabctl eval`: the command and its reports."""

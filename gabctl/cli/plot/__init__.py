@@ -1,0 +1,1 @@
+"""`gabctl plot`: the command and its charts."""

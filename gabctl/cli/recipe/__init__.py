@@ -1,0 +1,1 @@
+"""`gabctl recipe` and its subcommands."""

@@ -1,0 +1,147 @@
+"""A corpus in any of its forms, as batches of rows."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from gabctl.data.corpus.blocks import BLOCK_BYTES, Block, Parsed
+from gabctl.data.corpus.records import Reading
+from gabctl.data.corpus.sources import ARROW, PARQUET, TEXT, Source, Stream, Unreadable, open_source
+from gabctl.data.corpus.text_files import check_text, json_blocks, text_blocks
+from gabctl.data.corpus.thread_pool import Workers
+from gabctl.errors import InputError
+from gabctl.tokenizer import Vocabulary
+from gabctl.tokenizer.chat import require_markers, scored_mask
+from gabctl.tokenizer.gab.splitting import Rules
+from gabctl.tokenizer.texts import Texts
+
+log = logging.getLogger(__name__)
+
+
+class Place(NamedTuple):
+    """How far reading has come: the sources before this one, and some of its blocks."""
+
+    source: int = 0
+    blocks: int = 0
+    stored: int = 0  # the same, in bytes of all the files
+
+
+@dataclass(frozen=True)
+class Batch:
+    rows: Texts
+    skipped: int
+    place: Place  # after it
+
+    @property
+    def size(self) -> int:
+        return len(self.rows.text)
+
+
+class Encoded(NamedTuple):
+    ids: np.ndarray
+    offsets: np.ndarray
+    scored: np.ndarray | None
+    text_bytes: int
+
+
+class Corpus:
+    """The same sources always give the same batches, whatever the number of threads."""
+
+    def __init__(self, sources: Sequence[Source], reading: Reading, rules: Rules) -> None:
+        self.sources, self.reading, self._rules = sources, reading, rules
+        self.first_fault: str | None = None
+
+    @property
+    def name(self) -> str:
+        others = len(self.sources) - 1
+        return self.sources[0].name + (f" and {others:,} more" if others else "")
+
+    def _stream_blocks(self, stream: Stream) -> Iterator[Block]:
+        if stream.is_blank:
+            if stream.source.named:
+                raise Unreadable("the input is empty. Leave it out")
+            return iter(())
+        if stream.form in (PARQUET, ARROW):
+            from gabctl.data.corpus.tables import table_blocks
+
+            return table_blocks(stream, self.reading)
+        check_text(stream)
+        if stream.form == TEXT:
+            return text_blocks(stream, self._rules, bool(self.reading.chat))
+        return json_blocks(stream)
+
+    def _blocks(self, source: Source) -> Iterator[Block]:
+        try:
+            with open_source(source) as file:
+                yield from self._stream_blocks(Stream(source, file))
+        except Unreadable as error:
+            # As a block, it is reported in its turn, after any fault that comes earlier in the file.
+            yield Block(partial(Parsed.reject, place=source.name, fault=str(error)), 0, source.size or 0)
+
+    def _groups(self, start: Place) -> Iterator[tuple[list[Block], Place]]:
+        """Blocks, with those of small files taken together."""
+        group: list[Block] = []
+        size = 0
+        before = sum(source.size or 0 for source in self.sources[: start.source])
+        for index, source in enumerate(self.sources[start.source :], start.source):
+            for count, block in enumerate(self._blocks(source), 1):
+                if (index, count) <= (start.source, start.blocks):
+                    continue
+                group.append(block)
+                size += block.size
+                place = Place(index, count, before + min(block.stored, source.size or block.stored))
+                if size >= BLOCK_BYTES * 3 // 4:
+                    yield group, place
+                    group, size = [], 0
+            before += source.size or 0
+        if group:
+            yield group, place
+
+    def _parse(self, group: tuple[list[Block], Place]) -> tuple[Batch, str | None]:
+        parsed = Parsed(self.reading, self._rules)
+        for block in group[0]:
+            block.parse(parsed)
+        return Batch(Texts.of(parsed.texts, parsed.flags), parsed.skipped, group[1]), parsed.first_fault
+
+    def batches(self, workers: Workers, start: Place | None = None) -> Iterator[Batch]:
+        """Read from the beginning, or from the `place` of an earlier batch."""
+        found, skipped = start is not None, 0
+        groups = self._groups(start or Place())
+        for batch, fault in workers.in_order(self._parse, groups, lambda group: sum(block.size for block in group[0])):
+            if fault and not self.first_fault:
+                self.first_fault = fault
+                log.warning(f"skipping bad input, first at {fault}")
+            found = found or len(batch.rows) > 0
+            skipped += batch.skipped
+            yield batch
+        if not found:
+            cause = f"all {skipped:,} records were skipped" if skipped else "the input is empty"
+            raise InputError(f"{self.name}: {cause}, so there is nothing to read.")
+
+    def encode(self, rows: Texts, vocabulary: Vocabulary, *, separate: bool) -> Encoded:
+        chat = self.reading.chat
+        if chat:
+            require_markers(vocabulary, rows.text)
+        try:
+            ids, offsets = vocabulary.encode_rows(rows, separate=separate and not chat)
+        except InputError as error:
+            raise InputError(f"{self.name}: {error}") from None
+        return Encoded(ids, offsets, scored_mask(vocabulary, ids) if chat else None, int(rows.lengths.sum()))
+
+
+def stored_bytes(sources: Sequence[Source]) -> int | None:
+    """The size of all the files, unless one is a pipe."""
+    sizes = [source.size for source in sources if source.size is not None]
+    return sum(sizes) if len(sizes) == len(sources) else None
+
+
+def reporting(batches: Iterator[Batch], advance: Callable[[int], object], done: int = 0) -> Iterator[Batch]:
+    """Pass batches on, telling `advance` how many stored bytes each one took."""
+    for batch in batches:
+        advance(max(batch.place.stored - done, 0))
+        done = max(done, batch.place.stored)
+        yield batch

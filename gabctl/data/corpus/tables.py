@@ -1,0 +1,86 @@
+"""Reading Parquet and Arrow files, a block at a time."""
+
+import mmap
+import os
+from collections.abc import Iterator
+from functools import partial
+from typing import IO
+
+import pyarrow as pa
+
+from gabctl.data.corpus.blocks import BLOCK_BYTES, RECORD_FAULTS, Block, Parsed
+from gabctl.data.corpus.records import BadRecord, Reading, find_layout, record_row
+from gabctl.data.corpus.sources import PARQUET, Stream, Unreadable
+
+# A file does not say how large its rows are once decoded, so few are decoded at a time.
+_MOST_ROWS = 512
+
+
+def _parse_rows(name: str, first: int, batch: pa.RecordBatch, parsed: Parsed) -> None:
+    try:
+        records = batch.to_pylist()
+    except UnicodeDecodeError:
+        if len(batch) == 1:
+            parsed.reject(f"{name}, row {first}", "the text is not valid UTF-8. Remove the row")
+            return
+        for index in range(len(batch)):
+            _parse_rows(name, first + index, batch.slice(index, 1), parsed)
+        return
+    for row, record in enumerate(records, first):
+        try:
+            parsed.add(record_row(record, parsed.reading))
+        except RECORD_FAULTS as error:
+            parsed.reject(f"{name}, row {row}", error)
+
+
+def _needed_columns(schema: pa.Schema, reading: Reading) -> list[str]:
+    try:
+        return list(dict.fromkeys(filter(None, find_layout(tuple(schema.names), reading.chat, reading.field))))
+    except BadRecord as error:
+        raise Unreadable(error) from None
+
+
+def _parquet_batches(file: IO[bytes], reading: Reading) -> Iterator[tuple[pa.RecordBatch, int]]:
+    import pyarrow.parquet as pq
+
+    table = pq.ParquetFile(file, buffer_size=BLOCK_BYTES, pre_buffer=False)
+    columns = _needed_columns(table.schema_arrow, reading)
+    size, done = os.fstat(file.fileno()).st_size, 0
+    for index in range(table.num_row_groups):
+        group = table.metadata.row_group(index)
+        rows = min(max(BLOCK_BYTES * group.num_rows // max(group.total_byte_size, 1), 1), _MOST_ROWS)
+        for batch in table.iter_batches(rows, [index], columns, use_threads=False):
+            done += len(batch)
+            yield batch, size * done // table.metadata.num_rows
+
+
+def _arrow_batches(file: IO[bytes], reading: Reading) -> Iterator[tuple[pa.RecordBatch, int]]:
+    mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    if mapped[:6] == b"ARROW1":
+        table = pa.ipc.open_file(pa.py_buffer(mapped))
+        batches = map(table.get_batch, range(table.num_record_batches))
+    else:
+        batches = table = pa.ipc.open_stream(pa.py_buffer(mapped))
+    columns = _needed_columns(table.schema, reading)
+    done = 0
+    for stored in batches:
+        batch = stored.select(columns)
+        batch.validate()
+        rows = max(BLOCK_BYTES * len(batch) // max(batch.nbytes, 1), 1)
+        for first in range(0, len(batch), rows):
+            part = batch.slice(first, rows)
+            done += stored.nbytes * len(part) // len(batch)
+            yield part, min(done, len(mapped))
+            mapped.madvise(mmap.MADV_DONTNEED)  # or every page read so far would count as this process's memory
+
+
+def table_blocks(stream: Stream, reading: Reading) -> Iterator[Block]:
+    row = 1
+    with stream.seekable() as file:
+        try:
+            for batch, stored in (_parquet_batches if stream.form == PARQUET else _arrow_batches)(file, reading):
+                yield Block(partial(_parse_rows, stream.source.name, row, batch), batch.nbytes, stored)
+                row += len(batch)
+        except (pa.ArrowException, OSError) as error:
+            cause = str(error).strip().splitlines()[0].rstrip(".")
+            raise Unreadable(f"the file is cut off, damaged or not {stream.form} ({cause}). Fetch it again") from None

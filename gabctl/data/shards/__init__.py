@@ -1,0 +1,1 @@
+"""Shard folders: token ids on disk, ready to train on."""

@@ -1,0 +1,119 @@
+"""A model as its file holds it."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, TypeAlias
+
+import msgspec
+import numpy as np
+
+from gabctl import ops
+from gabctl.formats.memory_maps import release, row_major
+from gabctl.model import ModelConfig, tensors
+from gabctl.model.tensors import EMBEDDING
+from gabctl.tokenizer import Vocabulary
+
+RouterPlace: TypeAlias = Literal["before", "after"]
+
+
+class Provenance(msgspec.Struct, frozen=True, omit_defaults=True):
+    """How a model was trained, for its model card."""
+
+    recipe: str = ""
+    scores: dict[str, int | float] = {}
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    """Weights by their names in `model.tensors`, as NumPy arrays that may be read-only maps of a file."""
+
+    config: ModelConfig
+    weights: dict[str, ops.Stored]
+    vocabulary: Vocabulary | None = None
+    provenance: Provenance = field(default_factory=Provenance)
+
+    @property
+    def dtype(self) -> str:
+        return ops.dtype_of(self.weights[EMBEDDING])
+
+
+@dataclass(frozen=True)
+class Heads:
+    """An attention matrix that its file keeps head by head."""
+
+    parts: list[np.ndarray]
+    axis: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(size * len(self.parts) if i == self.axis else size for i, size in enumerate(self.parts[0].shape))
+
+    def joined(self) -> np.ndarray:
+        whole = np.concatenate(self.parts, self.axis)  # in the parts' memory order, so nothing is transposed
+        for part in self.parts:
+            release(part)
+        return whole
+
+
+Pieces: TypeAlias = dict[str, ops.Stored | Heads]
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    """What a file's header tells. No weight is read before `stored`."""
+
+    format: str
+    files: tuple[Path, ...]  # the weights first, then whatever else described them
+    config: ModelConfig
+    dtype: str
+    pieces: Callable[[], Pieces]
+    vocabulary: Vocabulary | None = None
+    provenance: Provenance = field(default_factory=Provenance)
+    router: RouterPlace | None = None  # in a flat mixture, if that is known without looking at its weights
+
+    @classmethod
+    def of(cls, format: str, files: Iterable[Path], config: ModelConfig, pieces: Pieces) -> "ModelFile":
+        embedding = pieces[EMBEDDING]
+        assert not isinstance(embedding, Heads)
+        return cls(format, tuple(files), config, ops.dtype_of(embedding), lambda: pieces)
+
+    def stored(self) -> StoredModel:
+        weights, pieces = {}, self.pieces()
+        for name, tensor in tensors(self.config).items():
+            piece = pieces[name]
+            weight = piece.joined() if isinstance(piece, Heads) else piece
+            weights[name] = weight if tensor.is_matrix else ops.cast(weight, "f32")
+        return StoredModel(self.config, weights, self.vocabulary, self.provenance)
+
+
+def expert_part(weight: ops.Stored, expert: int) -> ops.Part:
+    if isinstance(weight, ops.Quantized):
+        return ops.Quantized(weight.codes[expert], weight.scales[expert], weight.biases[expert], weight.columns)
+    return weight[expert]
+
+
+def file_name(name: str, expert: int | None) -> str:
+    """A tensor's name in `model.safetensors`, where each expert has its own."""
+    return name if expert is None else name.replace(".experts.", f".experts.{expert}.")
+
+
+def parts(stored: StoredModel, dtype: ops.Dtype | None) -> Iterator[tuple[str, ops.Part, ops.Dtype | None]]:
+    """Each tensor of `model.safetensors` by name, with the precision that `dtype` asks of it."""
+    for name, tensor in tensors(stored.config).items():
+        weight, wanted = stored.weights[name], dtype if tensor.is_matrix else "f32"
+        if tensor.stacked:
+            for expert in range(stored.config.experts):
+                yield file_name(name, expert), expert_part(weight, expert), wanted
+        else:
+            assert not isinstance(weight, tuple)
+            yield name, weight, wanted
+
+
+def cast_releasing(part: ops.Part, dtype: ops.Dtype | None) -> ops.Part:
+    """A part in `dtype`, or as it is for None. If that takes a copy, the original's pages are let go."""
+    if dtype is None or ops.dtype_of(part) == dtype:
+        return part
+    result = ops.cast_part(row_major(part) if isinstance(part, np.ndarray) else part, dtype)
+    release(part)
+    return result

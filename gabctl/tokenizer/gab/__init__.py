@@ -1,0 +1,1 @@
+"""Gab's byte-level BPE: splitting, merging, encoding and training."""
