@@ -15,6 +15,12 @@ class InputError(GabError):
     exit_status = 2
 
 
+def check_version(source: object, found: int, newest: int) -> None:
+    """Refuse a file of one of gabctl's own formats that a later release wrote, since this one could misread it."""
+    if found > newest:
+        raise InputError(f"{source} has format version {found}, and this gabctl reads up to {newest}. Upgrade gabctl.")
+
+
 _BAD_PATHS: dict[int | None, str] = {
     errno.ENOENT: "Check the path.",
     errno.EEXIST: "Choose another output.",

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from gabctl.errors import InputError
+from gabctl.errors import check_version
 from gabctl.formats.configs import checked, config_fields, parse_config
 from gabctl.formats.model_file import Provenance, RouterPlace, StoredModel
 from gabctl.model import ModelConfig
@@ -46,9 +46,7 @@ def record_text(stored: StoredModel, router: RouterPlace | None = None) -> str:
 
 
 def parse_record(fields: dict[str, Any], source: Path) -> Record:
-    version = checked(fields, _Version, source).version
-    if version > VERSION:
-        raise InputError(f"{source} has format version {version}, and this gabctl reads {VERSION}. Upgrade gabctl.")
+    check_version(source, checked(fields, _Version, source).version, VERSION)
     record = checked(fields, _Fields, source)
     vocabulary = None if record.vocabulary is None else parse_vocabulary(json.dumps(record.vocabulary), str(source))
     return Record(parse_config(record.config, source), vocabulary, record.provenance or Provenance(), record.router)
