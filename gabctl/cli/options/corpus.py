@@ -6,9 +6,14 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Annotated
+from typing import IO, TYPE_CHECKING, Annotated
 
 import typer
+
+from gabctl.cli.options.groups import flag_group
+
+if TYPE_CHECKING:
+    from gabctl.data import Reading
 
 InputsArgument = Annotated[
     list[str],
@@ -29,6 +34,41 @@ RoleOption = Annotated[
     typer.Option("--role", metavar="THEIRS=OURS", help="Read a role as user, assistant or system. May be repeated."),
 ]
 SkipBadFlag = Annotated[bool, typer.Option("--skip-bad", help="Skip and count records that cannot be read.")]
+
+
+def _reading(
+    include: Annotated[
+        list[str] | None,
+        typer.Option("--include", metavar="GLOB", help="In folders, read only such files. May be repeated."),
+    ] = None,
+    exclude: Annotated[
+        list[str] | None,
+        typer.Option("--exclude", metavar="GLOB", help="In folders, leave out such files. May be repeated."),
+    ] = None,
+    field: FieldOption = None,
+    prompt_field: Annotated[
+        str | None, typer.Option("--prompt-field", metavar="NAME", help="The field or column that holds the question.")
+    ] = None,
+    reply_field: Annotated[
+        str | None, typer.Option("--reply-field", metavar="NAME", help="The field or column that holds the reply.")
+    ] = None,
+    role: RoleOption = None,
+    skip_bad: SkipBadFlag = False,
+) -> "Reading":
+    from gabctl.data import Reading, parse_roles
+
+    return Reading(
+        field=field,
+        prompt_field=prompt_field,
+        reply_field=reply_field,
+        roles=parse_roles(role),
+        skip_bad=skip_bad,
+        include=tuple(include or ()),
+        exclude=tuple(exclude or ()),
+    )
+
+
+corpus_flags = flag_group("reading", _reading)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """A block is a megabyte or so of one file. Files are read in order, and blocks are parsed on any thread."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -25,6 +26,7 @@ class Parsed:
     flags: list[int] = field(default_factory=list)
     skipped: int = 0
     first_fault: str | None = None
+    left_out: Counter[str] = field(default_factory=Counter)  # sound records that are not to be learnt, by reason
 
     def add(self, text: bytes, flags: int = CLOSES, *, continued: bool = False) -> None:
         """Add a document, or the rest of a `continued` one. A blank document is no document."""

@@ -47,6 +47,10 @@ class Reading:
     field: str | None = None
     roles: Mapping[str, str] = dataclasses.field(default_factory=dict)
     skip_bad: bool = False
+    prompt_field: str | None = None
+    reply_field: str | None = None
+    include: tuple[str, ...] = ()  # patterns for the files of a folder
+    exclude: tuple[str, ...] = ()
 
 
 def parse_roles(pairs: Iterable[str] | None) -> dict[str, str]:
