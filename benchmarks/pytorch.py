@@ -10,12 +10,12 @@ from benchmarks.models import random_ids, random_weights
 from gabctl import threads
 from gabctl.formats.transformers.configuration_gab import GabConfig
 from gabctl.formats.transformers.modeling_gab import GabForCausalLM
-from gabctl.model import ModelConfig
+from gabctl.model import ModelConfig, family_of
 
 
 def their_config(config: ModelConfig) -> GabConfig:
     return GabConfig(
-        family=config.family,
+        family=family_of(config),
         vocab_size=config.vocab,
         max_position_embeddings=config.context,
         hidden_size=config.dim,

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from gabctl.cli import app
 FIXTURES = Path(__file__).parent / "fixtures"
 
 # No test may reach the Hub, or find a model in the developer's own cache of it.
+_OUTER_ENVIRONMENT = dict(os.environ)
 _HUB_HOME = tempfile.TemporaryDirectory(prefix="gabctl-hub-")
 os.environ |= {"HF_HOME": _HUB_HOME.name, "HF_HUB_CACHE": _HUB_HOME.name, "HF_HUB_OFFLINE": "1"}
 
@@ -68,6 +70,21 @@ def spawn(*arguments, stdin=b"", status=0, env=None, cwd=None):
     """Run a command line as a process of its own, for what a test cannot see from inside."""
     done = subprocess.run(command(*arguments), input=stdin, capture_output=True, env=os.environ | (env or {}), cwd=cwd)
     return check(Result(done.returncode, done.stdout, done.stderr.decode()), status)
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    """Give the folder of a model from the Hub. The tests that use it run only with GABCTL_TEST_HUB=1."""
+    if os.environ.get("GABCTL_TEST_HUB") != "1":
+        pytest.skip("downloads a model: set GABCTL_TEST_HUB=1")
+    script = "import sys, huggingface_hub as h; print(h.snapshot_download(sys.argv[1], allow_patterns=sys.argv[2:]))"
+
+    @cache
+    def fetch(name):
+        program = [sys.executable, "-c", script, name, "*.json", "*.jinja", "*.safetensors", "*.txt", "README.md"]
+        return Path(subprocess.check_output(program, env=_OUTER_ENVIRONMENT, text=True).strip())
+
+    return fetch
 
 
 @pytest.fixture(params=["kernels", "definitions"])

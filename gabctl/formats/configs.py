@@ -8,7 +8,7 @@ import msgspec
 
 from gabctl.errors import InputError
 from gabctl.formats.memory_maps import refuse_stand_in
-from gabctl.model import ModelConfig
+from gabctl.model import ModelConfig, family_of, preset
 
 MODEL_TYPE = "gift_of_gab"
 _MAX_JSON_BYTES = 100_000_000
@@ -96,7 +96,7 @@ def checked(fields: object, kind: type[_Parsed], source: str | Path) -> _Parsed:
 
 def _config(source: str | Path, **fields: Any) -> ModelConfig:
     try:
-        return ModelConfig(**fields)
+        return preset(**{"family": "gab"} | fields)
     except InputError as error:
         raise InputError(f"{source}: {error}") from None
 
@@ -180,7 +180,7 @@ def config_fields(config: ModelConfig) -> dict[str, Any]:
     mixture = {"num_experts": config.experts, "num_experts_per_tok": config.experts_per_token}
     return {
         "model_type": MODEL_TYPE,
-        "family": config.family,
+        "family": family_of(config),
         "vocab_size": config.vocab,
         "max_position_embeddings": config.context,
         "hidden_size": config.dim,

@@ -19,6 +19,7 @@ from gabctl.formats.model_file import ModelFile, RouterPlace, StoredModel
 from gabctl.formats.provenance import provenance_of
 from gabctl.formats.safetensors import file_arrays, write_safetensors
 from gabctl.formats.transformers.export import check_export_folder, is_export, write_export
+from gabctl.model import family_of
 from gabctl.runs.folder import MODEL_FILE
 
 log = logging.getLogger(__name__)
@@ -46,7 +47,7 @@ def target_of(destination: Path) -> Target:
 def _dtype_for(target: Target, source: ModelFile, dtype: ops.Dtype | None) -> ops.Dtype | None:
     """The precision to write, or None to keep each tensor's. Refuses what the target cannot hold."""
     if target == "flat":
-        if source.config.family != "gab":
+        if family_of(source.config) != "gab":
             raise InputError(
                 f"{source.files[0]} is WikiGPT, and a flat file has no place for its norm biases, gate or output "
                 "matrix. Convert it to .safetensors, or pass --to transformers."

@@ -5,7 +5,7 @@ from typing import Any
 from gabctl.formats.model_file import ModelFile
 from gabctl.formats.provenance import provenance_of
 from gabctl.formats.safetensors import layouts
-from gabctl.model import ModelConfig, count_parameters, tensors
+from gabctl.model import ModelConfig, count_parameters, family_of, tensors
 
 
 def weight_bytes(config: ModelConfig, dtype: str) -> int:
@@ -28,7 +28,7 @@ def describe_model(file: ModelFile) -> dict[str, Any]:
         "path": str(file.files[0]),
         "format": file.format,
         "router": file.router,
-        "family": config.family,
+        "family": family_of(config),
         "layers": config.layers,
         "dim": config.dim,
         "heads": config.heads,

@@ -18,7 +18,7 @@ from gabctl.formats.configs import ForeignModelError, NoConfigError, read_config
 from gabctl.formats.memory_maps import ProgressBar, map_file, no_progress, release, write_arrays
 from gabctl.formats.model_file import Heads, ModelFile, Pieces, RouterPlace, StoredModel, cast_releasing, expert_part
 from gabctl.formats.model_record import Record, parse_record, record_text
-from gabctl.model import GAB_1B, GAB_100M, ModelConfig, count_parameters, tensors
+from gabctl.model import GAB_1B, GAB_100M, ModelConfig, count_parameters, family_of, tensors
 from gabctl.model.tensors import EMBEDDING
 
 log = logging.getLogger(__name__)
@@ -152,7 +152,7 @@ def open_flat(path: Path, config: ModelConfig | None, router: RouterPlace | None
     if config is None:
         config, described_by = _bare_config(path, len(data))
         named = described_by
-    if config.family != "gab":
+    if family_of(config) != "gab":
         raise InputError(f"{path} is a flat file, which holds only Gab, but {named} describes WikiGPT.")
     if len(data) != flat_size(config):
         raise InputError(

@@ -1,49 +1,84 @@
-"""A model's shape."""
+"""A model's shape and features, with the one set of limits that recipes and model files are held to."""
 
-from dataclasses import dataclass
-from typing import Literal
+import re
+from dataclasses import dataclass, fields
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta
 
 from gabctl.errors import InputError
+
+Size = Annotated[int, Meta(ge=1, le=2**24)]
+SizeOrDefault = Annotated[int, Meta(ge=0, le=2**24)]
+Positive = Annotated[float, Meta(gt=0, le=1e30)]
+
+
+def _about(text: str) -> Meta:
+    return Meta(description=text)
+
+
+@dataclass(frozen=True)
+class RopeScaling:
+    """Llama 3's way to a longer context: slow channels turn `factor` times slower, and fast ones as before."""
+
+    factor: float
+    low_frequency_factor: float
+    high_frequency_factor: float
+    original_context: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
-    family: Literal["gab", "wikigpt"] = "gab"
-    vocab: int
-    dim: int
-    layers: int
-    heads: int
-    hidden: int
-    context: int
-    experts: int = 0  # 0 is dense
-    experts_per_token: int = 2
-    head_dim: int = 0  # 0 becomes dim / heads
-    dropout: float = 0.0
-    rope_theta: float = 10000.0
-    norm_epsilon: float = 1e-5
+    """The features default to Gab's. `families` has those of the other architectures."""
+
+    vocab: Annotated[Size, _about("vocabulary size: rows of the embedding")]
+    dim: Annotated[Size, _about("hidden size: the length of a token's state")]
+    layers: Annotated[int, Meta(ge=1, le=1024), _about("transformer blocks")]
+    heads: Annotated[Size, _about("attention heads")]
+    hidden: Annotated[Size, _about("intermediate size of the feed-forward layer, or of one expert")]
+    context: Annotated[Size, _about("the most tokens that the model sees at once")]
+    # MLX's CUDA kernels take no more experts than this.
+    experts: Annotated[int, Meta(ge=0, le=1024), _about("experts in a block; 0 is dense")] = 0
+    experts_per_token: Annotated[Size, _about("experts that each token goes to")] = 2
+    kv_heads: Annotated[SizeOrDefault, _about("key and value heads, shared by groups of heads; default: heads")] = 0
+    head_dim: Annotated[SizeOrDefault, _about("size of an attention head; default: dim / heads")] = 0
+    dropout: Annotated[float, Meta(ge=0, lt=1), _about("share dropped in training; dense models only")] = 0.0
+    rope_theta: Annotated[Positive, _about("RoPE's base")] = 10000.0
+    norm_epsilon: Annotated[Positive, _about("added to the variance in every norm")] = 1e-5
+
+    norm: Annotated[Literal["rms", "layer"], _about("RMSNorm, or LayerNorm with a bias")] = "rms"
+    activation: Annotated[Literal["gelu", "swiglu"], _about("of the feed-forward layer")] = "gelu"
+    up_bias: Annotated[bool, _about("a bias before the activation")] = True
+    qkv_bias: Annotated[bool, _about("biases on queries, keys and values")] = False
+    attention_output_bias: Annotated[bool, _about("a bias on attention's output")] = False
+    qk_norm: Annotated[bool, _about("an RMSNorm on each head's queries and keys")] = False
+    rope_interleaved: Annotated[bool, _about("RoPE pairs neighbouring channels, not a head's two halves")] = True
+    rope_scaling: Annotated[RopeScaling | None, _about("Llama 3's scaling of RoPE")] = None
+    tied_embeddings: Annotated[bool, _about("the embedding is also the output matrix")] = True
+    normalize_top_k: Annotated[bool, _about("the weights of a token's experts sum to 1")] = True
+    attention_scale: Annotated[Positive | None, _about("multiplies attention's scores; default: 1/√head_dim")] = None
+    embedding_multiplier: Annotated[Positive, _about("multiplies the embedding's rows")] = 1.0
+    residual_multiplier: Annotated[Positive, _about("multiplies what a layer adds to the residual stream")] = 1.0
+    logits_divisor: Annotated[Positive, _about("divides the logits")] = 1.0
 
     def __post_init__(self) -> None:
-        for name in "vocab", "dim", "layers", "heads", "hidden", "context", "experts_per_token", "rope_theta":
-            if not getattr(self, name) > 0:
-                raise InputError(f"the model's {name} must be above 0, not {getattr(self, name)}.")
-        if not self.head_dim:
-            if self.dim % self.heads:
-                raise InputError(f"the model's dim ({self.dim}) must be a multiple of its heads ({self.heads}).")
-            object.__setattr__(self, "head_dim", self.dim // self.heads)
-        if self.head_dim % 2 or self.head_dim < 0:
-            raise InputError(f"RoPE turns pairs of channels, so the head size must be even, not {self.head_dim}.")
+        for field in fields(self):
+            value = getattr(self, field.name)
+            try:
+                msgspec.convert(value, field.type)
+            except msgspec.ValidationError as error:
+                cause = re.sub(r"`| - at .*", "", str(error))
+                raise InputError(f"the model's {field.name} cannot be {value}. {cause}.") from None
+        if not self.head_dim and self.dim % self.heads:
+            raise InputError(f"the model's dim ({self.dim}) must be a multiple of its heads ({self.heads}).")
+        object.__setattr__(self, "head_dim", self.head_dim or self.dim // self.heads)
+        object.__setattr__(self, "kv_heads", self.kv_heads or self.heads)
+        if self.heads % self.kv_heads:
+            raise InputError(f"the model's heads ({self.heads}) must be a multiple of its kv_heads ({self.kv_heads}).")
+        if self.head_dim % 2:
+            raise InputError(f"RoPE rotates pairs of channels, so the head size must be even, not {self.head_dim}.")
         if self.experts and self.experts < self.experts_per_token:
             raise InputError(f"experts must be 0 (dense) or at least experts_per_token ({self.experts_per_token}).")
-        if self.experts and self.family == "wikigpt":
-            raise InputError("WikiGPT is dense. Set the model's experts to 0.")
-        if not 0 <= self.dropout < 1:
-            raise InputError(f"the model's dropout must be at least 0 and below 1, not {self.dropout}.")
         if self.dropout and self.experts:
             raise InputError("a mixture of experts has no dropout. Set the model's dropout to 0.")
-
-
-GAB_1B = ModelConfig(vocab=20_000, dim=768, layers=13, heads=12, hidden=1536, experts=32, context=2048)
-GAB_100M = ModelConfig(vocab=10_000, dim=768, layers=13, heads=12, hidden=3072, context=2048)
-WIKIGPT_25M = ModelConfig(
-    family="wikigpt", vocab=283, dim=512, layers=8, heads=8, hidden=1365, context=512, dropout=0.1
-)

@@ -31,16 +31,21 @@ class Tensor:
 def tensors(config: ModelConfig) -> dict[str, Tensor]:
     """Every tensor by its name in `model.safetensors`, less the expert's number, in the order of use."""
     dim, hidden, inner = config.dim, config.hidden, config.heads * config.head_dim
-    wiki = config.family == "wikigpt"
+    shared = config.kv_heads * config.head_dim
 
     def norm(name: str) -> dict[str, Tensor]:
-        bias = {f"{name}.bias": Tensor((dim,), "bias")} if wiki else {}
+        bias = {f"{name}.bias": Tensor((dim,), "bias")} if config.norm == "layer" else {}
         return {f"{name}.weight": Tensor((dim,), "gain"), **bias}
 
     block = norm("input_layernorm")
-    block |= {f"self_attn.{name}_proj.weight": Tensor((inner, dim), "attention") for name in "qkv"}
+    for name, size in ("q", inner), ("k", shared), ("v", shared):
+        block[f"self_attn.{name}_proj.weight"] = Tensor((size, dim), "attention")
+        if config.qkv_bias:
+            block[f"self_attn.{name}_proj.bias"] = Tensor((size,), "bias")
+    if config.qk_norm:
+        block |= {f"self_attn.{name}_norm.weight": Tensor((config.head_dim,), "gain") for name in "qk"}
     block["self_attn.o_proj.weight"] = Tensor((dim, inner), "attention")
-    if wiki:
+    if config.attention_output_bias:
         block["self_attn.o_proj.bias"] = Tensor((dim,), "bias")
     block |= norm("post_attention_layernorm")
 
@@ -48,7 +53,10 @@ def tensors(config: ModelConfig) -> dict[str, Tensor]:
         "up_proj.weight": Tensor((hidden, dim), "feed_forward"),
         "down_proj.weight": Tensor((dim, hidden), "feed_forward"),
     }
-    expert |= {"gate_proj.weight": expert["up_proj.weight"]} if wiki else {"up_bias": Tensor((hidden,), "bias")}
+    if config.activation == "swiglu":
+        expert["gate_proj.weight"] = expert["up_proj.weight"]
+    if config.up_bias:
+        expert["up_bias"] = Tensor((hidden,), "bias")
     if config.experts:
         block["mlp.router.weight"] = Tensor((config.experts, dim), "router")
         for name, tensor in expert.items():
@@ -60,7 +68,7 @@ def tensors(config: ModelConfig) -> dict[str, Tensor]:
     for layer in range(config.layers):
         table |= {f"model.layers.{layer}.{name}": tensor for name, tensor in block.items()}
     table |= norm("model.norm")
-    if wiki:
+    if not config.tied_embeddings:
         table[OUTPUT] = Tensor((config.vocab, dim), "output")
     return table
 

@@ -38,7 +38,7 @@ def _float32_bytes(shapes: Shapes) -> int:
 
 def _activation_bytes(job: Job) -> int:
     config, longest = job.config, max(stage.context for stage in job.stages)
-    hidden = config.hidden * (config.experts_per_token if config.experts else 2 if config.family == "wikigpt" else 1)
+    hidden = config.hidden * (config.experts_per_token if config.experts else 2 if config.activation == "swiglu" else 1)
     block, logits = 10 * config.dim + 2 * hidden, config.vocab
     if ops.current_device() == "gpu":  # the definitions keep attention's weights and more copies of the logits
         block, logits = block + config.heads * longest, 3 * logits

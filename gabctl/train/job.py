@@ -16,7 +16,7 @@ from gabctl import ops
 from gabctl.data.batches.feed import Feed
 from gabctl.errors import InputError
 from gabctl.formats import StoredModel, find_model, read_model, write_safetensors
-from gabctl.model import GAB_1B, WIKIGPT_25M, ModelConfig, initial_weights, tensors
+from gabctl.model import GAB_1B, WIKIGPT_25M, ModelConfig, family_of, initial_weights, preset, tensors
 from gabctl.tokenizer import Vocabulary
 from gabctl.train import lora, start
 from gabctl.train.inputs import Inputs, Notes, open_inputs
@@ -105,21 +105,19 @@ class Job:
 
 def _new_config(settings: ModelSettings, vocab: int) -> ModelConfig:
     hidden = 8 * settings.dim // 3 if settings.family == "wikigpt" else (2 if settings.experts else 4) * settings.dim
-    return ModelConfig(
-        **to_builtins(changed(settings, vocab=settings.vocab or vocab, hidden=settings.hidden or hidden))
-    )
+    return preset(**to_builtins(changed(settings, vocab=settings.vocab or vocab, hidden=settings.hidden or hidden)))
 
 
 def _inherited_config(base: ModelConfig, tables: Tables, changes: Tables, notes: Notes) -> ModelConfig:
     """The starting model's shape. `--set`, or a recipe that names the model, may change what no weight depends on."""
     asked = (overlay(tables, changes) if "from" in tables.get("train", {}) else changes).get("model", {})
-    shape = asdict(base)
+    shape = asdict(base) | {"family": family_of(base)}
     for key, value in asked.items():
         if key not in ("context", "dropout") and value != shape[key]:
             raise InputError(f"model.{key} cannot be {value}: the starting model's weights fix it at {shape[key]}.")
     if any(key not in asked and value != shape[key] for key, value in tables.get("model", {}).items()):
         notes.append((logging.INFO, "The shape is the starting model's, so the recipe's [model] table is not used."))
-    return replace(base, **asked)
+    return replace(base, **{key: value for key, value in asked.items() if key != "family"})
 
 
 def _contexts(kind: Kind, settings: TrainSettings, context: int) -> tuple[tuple[float, int], ...]:
@@ -200,7 +198,7 @@ def prepare(request: Request, earlier: Recipe | None, workers: int, *, dry: bool
         eval_every=settings.eval_every
         or (earlier.train.eval_every if earlier else min(-(-settings.steps // 10), 2000)),
     )
-    shaped = ModelSettings(**{name: getattr(config, name) for name in ModelSettings.__struct_fields__})
+    shaped = ModelSettings(family_of(config), *(getattr(config, name) for name in ModelSettings.__struct_fields__[1:]))  # type: ignore[arg-type]
     optimizer = changed(recipe.optimizer, lr=recipe.optimizer.lr or _default_rate(kind, recipe, config.dim))
     recipe = changed(
         recipe, model=shaped, data=inputs.settings if inputs else recipe.data, train=settings, optimizer=optimizer

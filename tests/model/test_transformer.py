@@ -6,12 +6,22 @@ import pytest
 
 from gabctl import ops
 from gabctl.errors import InputError
-from gabctl.model import GAB_1B, GAB_100M, WIKIGPT_25M, Batch, ModelConfig, Transformer, count_parameters, tensors
+from gabctl.model import (
+    FAMILIES,
+    GAB_1B,
+    GAB_100M,
+    WIKIGPT_25M,
+    Batch,
+    ModelConfig,
+    Transformer,
+    count_parameters,
+    tensors,
+)
 from tests.ops.compare import assert_close
 
 MIXTURE = ModelConfig(vocab=97, dim=72, layers=2, heads=3, hidden=70, experts=4, context=300)
 DENSE = replace(MIXTURE, experts=0)
-WIKI = replace(DENSE, family="wikigpt", dropout=0.1)
+WIKI = replace(DENSE, **FAMILIES["wikigpt"].features, dropout=0.1)
 IDS = np.random.default_rng(0).integers(97, size=290).astype(np.int32)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from gabctl import ops
-from gabctl.model import Batch, ModelConfig, Transformer, initial_weights
+from gabctl.model import FAMILIES, Batch, ModelConfig, Transformer, initial_weights
 
 torch = pytest.importorskip("torch", reason="needs the parity extra: pip install '.[parity]'")
 pytest.importorskip("transformers", reason="needs the parity extra: pip install '.[parity]'")
@@ -17,7 +17,7 @@ from gabctl.formats.transformers.modeling_gab import GabForCausalLM  # noqa: E40
 
 DENSE = ModelConfig(vocab=50, dim=24, layers=2, heads=3, hidden=40, context=32)
 MIXTURE = replace(DENSE, experts=5)
-WIKIGPT = replace(DENSE, family="wikigpt")
+WIKIGPT = replace(DENSE, **FAMILIES["wikigpt"].features)
 every_family = pytest.mark.parametrize("config", [MIXTURE, DENSE, WIKIGPT], ids=["mixture", "dense", "wikigpt"])
 
 

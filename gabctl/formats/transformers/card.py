@@ -6,7 +6,7 @@ import re
 
 from gabctl import __version__
 from gabctl.formats.model_file import StoredModel
-from gabctl.model import count_parameters
+from gabctl.model import count_parameters, family_of
 
 _CHAT = """\
 messages = [{"role": "user", "content": "Why is the sky blue?"}]
@@ -55,14 +55,14 @@ def _training(stored: StoredModel) -> str:
 
 def model_card(name: str, stored: StoredModel, dtype: str, *, chats: bool) -> str:
     config = stored.config
-    kind = "WikiGPT" if config.family == "wikigpt" else "mixture-of-experts Gab" if config.experts else "dense Gab"
-    author = "Ma7ee7" if config.family == "wikigpt" else "Gabor Szauer"
+    kind = "WikiGPT" if family_of(config) == "wikigpt" else "mixture-of-experts Gab" if config.experts else "dense Gab"
+    author = "Ma7ee7" if family_of(config) == "wikigpt" else "Gabor Szauer"
     title = re.sub(r"[^\w .+-]", " ", name)
     return f"""\
 ---
 library_name: transformers
 pipeline_tag: text-generation
-tags: [gabctl, {config.family}]
+tags: [gabctl, {family_of(config)}]
 ---
 
 # {title}
