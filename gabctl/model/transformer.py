@@ -15,6 +15,7 @@ from gabctl.model.config import ModelConfig
 from gabctl.model.tensors import EMBEDDING, OUTPUT
 
 Weights = Mapping[str, ops.Weight]
+Check = Callable[[], None]  # raises if a file that weights are read from has changed
 
 
 class Batch(NamedTuple):
@@ -126,18 +127,22 @@ class Block:
 class Transformer:
     """A config applied to weights, named as in `tensors`. It copies nothing, so it is cheap to build."""
 
-    def __init__(self, config: ModelConfig, weights: Weights, precision: ops.Precision = "f32") -> None:
-        self.config, self.precision = config, precision
+    def __init__(
+        self, config: ModelConfig, weights: Weights, precision: ops.Precision = "f32", check: Check = lambda: None
+    ) -> None:
+        self.config, self.precision, self._check = config, precision, check
         self.embedding = weights[EMBEDDING]
         self.blocks = [Block(config, weights, layer) for layer in range(config.layers)]
         self.final_norm = Norm(config, weights, "model.norm")
         self.output = weights.get(OUTPUT, self.embedding)
 
     @classmethod
-    def from_stored(cls, config: ModelConfig, stored: Mapping[str, ops.Stored]) -> "Transformer":
+    def from_stored(
+        cls, config: ModelConfig, stored: Mapping[str, ops.Stored], check: Check = lambda: None
+    ) -> "Transformer":
         """A model for inference on the current device. It computes in float32 only if that is how it is stored."""
         precision: ops.Precision = "f32" if ops.dtype_of(stored[EMBEDDING]) == "f32" else "bf16"
-        return cls(config, {name: ops.place(weight) for name, weight in stored.items()}, precision)
+        return cls(config, {name: ops.place(weight) for name, weight in stored.items()}, precision, check)
 
     def __call__(self, ids: mx.array, run: Pass) -> mx.array:
         """The final, normalised state of each token of `ids` [tokens]."""
@@ -164,12 +169,17 @@ class Transformer:
     def token_losses(self, batch: Batch) -> mx.array:
         """Each target's loss, `[rows, length]`, with 0 where nothing is scored. No token is dropped."""
         run = Pass(ops.Rows(batch.ids.shape[0], batch.starts), self.precision)
-        return self._score(batch, run, mx.array(1.0))[1].reshape(batch.ids.shape)
+        return self._checked(self._score(batch, run, mx.array(1.0))[1].reshape(batch.ids.shape))
 
     def logits(self, ids: Sequence[int]) -> mx.array:
         """The logits at every place of one sequence, without a cache."""
         h = self(mx.array(np.asarray(ids, np.int32)), Pass(ops.Rows(1), self.precision))
-        return ops.linear(h, self.output, self.precision)
+        return self._checked(ops.linear(h, self.output, self.precision))
+
+    def _checked(self, result: mx.array) -> mx.array:
+        """Only the kernels read files in place, and they have finished by the time that they return."""
+        self._check()
+        return result
 
     def new_cache(self) -> ops.Cache:
         config = self.config
@@ -196,7 +206,7 @@ class Transformer:
             logits = ops.linear(ops.embed(h, last), self.output, self.precision)
         for cache, count in zip(caches, counts, strict=True):
             cache.length += count
-        return logits
+        return self._checked(logits)
 
     def _continue(self, ids: mx.array, sequences: ops.Continuations) -> mx.array:
         return ops.linear(self(ids, Pass(sequences, self.precision)), self.output, self.precision)
