@@ -15,6 +15,10 @@ class InputError(GabError):
     exit_status = 2
 
 
+class FileChangedError(GabError):
+    """A file that is read in place was overwritten or truncated. Whatever was just computed from it is void."""
+
+
 def check_version(source: object, found: int, newest: int) -> None:
     """Refuse a file of one of gabctl's own formats that a later release wrote, since this one could misread it."""
     if found > newest:

@@ -14,6 +14,7 @@ from gabctl.formats.loading import (
     read_model,
     vocabulary_source,
 )
-from gabctl.formats.model_file import ModelFile, Provenance, StoredModel
+from gabctl.formats.memory_maps import release, row_major
+from gabctl.formats.model_file import ModelFile, Provenance, StoredModel, cast_releasing, expert_part, file_name, parts
 from gabctl.formats.safetensors import write_safetensors
 from gabctl.formats.tensor_file import Layout, read_tensors, stream_tensors, write_tensors

@@ -95,6 +95,7 @@ def _is_there(
             if not _same_bits(ours, theirs):
                 return False
             advance(ours.nbytes)
+    stored.check()
     if stored.vocabulary and (there.vocabulary and there.vocabulary.fingerprint) != stored.vocabulary.fingerprint:
         raise InputError(f"{path} holds the same tensors, but not this vocabulary. Pass --force to write it again.")
     return True

@@ -194,4 +194,4 @@ def write_flat(
         record.write(record_text(stored, router if stored.config.experts else None).encode() + b"\n")
         record.flush()  # a full disk must show before the weights take their place
         with write_whole(path, sync=False) as file, progress(f"Writing {path.name}", size, "B") as advance:
-            write_arrays(file, size, _placed(stored, router), advance)
+            write_arrays(file, size, _placed(stored, router), advance, stored.check)

@@ -1,8 +1,9 @@
 """Reading a model in any format, and making it ready to run."""
 
 import logging
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +32,8 @@ class LoadedModel:
     transformer: Transformer
     vocabulary: Vocabulary
     path: Path
+    sampling: Mapping[str, float] = field(default_factory=dict)  # its own defaults, by their names in `Settings`
+    check: Callable[[], None] = lambda: None  # raises if the weights' file has changed
 
     @property
     def config(self) -> ModelConfig:
@@ -125,11 +128,14 @@ def load_model(name: str | Path | None, dtype: ops.Dtype | None = None) -> Loade
     """A model ready to run on the current device, with its matrices in `dtype` or as they are stored."""
     path = find_model(name)
     file = open_model_file(path)
-    vocabulary, weights = _own_vocabulary(file), file.stored().weights
+    vocabulary, stored = _own_vocabulary(file), file.stored()
+    weights = dict(stored.weights)
     for key, tensor in tensors(file.config).items():
         weight, wanted = weights[key], dtype if tensor.is_matrix else None
         if tensor.stacked and (wanted or isinstance(weight, tuple)):
             weights[key] = tuple(_runnable(expert_part(weight, e), wanted) for e in range(file.config.experts))
         elif not isinstance(weight, tuple):
             weights[key] = _runnable(weight, wanted)
-    return LoadedModel(Transformer.from_stored(file.config, weights), vocabulary, path)
+    transformer = Transformer.from_stored(file.config, weights)
+    stored.check()  # of what was just cast, or copied to a GPU
+    return LoadedModel(transformer, vocabulary, path, stored.sampling, stored.check)

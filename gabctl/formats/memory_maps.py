@@ -6,7 +6,7 @@ import os
 import shutil
 from collections import deque
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
@@ -15,6 +15,7 @@ import numpy as np
 
 from gabctl import ops
 from gabctl.errors import InputError
+from gabctl.mapped import MappedFile, map_behind
 
 # `progress(title, total, unit)` opens a report and yields the function that advances it.
 ProgressBar: TypeAlias = Callable[[str, int, str], AbstractContextManager[Callable[[int], None]]]
@@ -38,21 +39,23 @@ def refuse_stand_in(path: Path, start: bytes) -> None:
         raise InputError(f"{path} is a web page, not the file itself. Download it again, from its direct link.")
 
 
-def map_file(path: Path) -> mmap.mmap:
+def map_file(path: Path) -> MappedFile:
     with path.open("rb") as file:
         refuse_stand_in(path, file.read(64))
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    return MappedFile(path)
 
 
-def release(part: ops.Part) -> None:
+def arrays_of(weight: ops.Stored) -> list[np.ndarray]:
+    if isinstance(weight, tuple):
+        return [array for part in weight for array in arrays_of(part)]
+    return [weight.codes, weight.scales, weight.biases] if isinstance(weight, ops.Quantized) else [weight]
+
+
+def release(part: ops.Stored) -> None:
     """Stop counting a mapped part's pages as this process's memory. It stays readable."""
-    for array in (part.codes, part.scales, part.biases) if isinstance(part, ops.Quantized) else (part,):
-        owner = array
-        while isinstance(owner, np.ndarray):
-            owner = owner.base
-        if isinstance(owner, mmap.mmap) and array.size:
-            origin = np.frombuffer(owner, np.uint8).ctypes.data
-            start, stop = (address - origin for address in np.lib.array_utils.byte_bounds(array))
+    for array in arrays_of(part):
+        if (owner := map_behind(array)) is not None and array.size:
+            start, stop = (address - owner.address for address in np.lib.array_utils.byte_bounds(array))
             start, stop = start - start % _MAPPED_AT_ONCE, stop + -stop % _MAPPED_AT_ONCE
             owner.madvise(mmap.MADV_DONTNEED, start, min(stop, len(owner)) - start)
 
@@ -76,13 +79,27 @@ def _write_at(descriptor: int, offset: int, array: np.ndarray) -> int:
 
 
 def write_arrays(
-    file: BinaryIO, size: int, placed: Iterable[tuple[int, np.ndarray]], advance: Callable[[int], None]
+    file: BinaryIO,
+    size: int,
+    placed: Iterable[tuple[int, np.ndarray]],
+    advance: Callable[[int], None],
+    check: Callable[[], None],
 ) -> None:
-    """Fill a file of `size` bytes with arrays at their offsets. A second thread writes while this one prepares."""
+    """Fill a file of `size` bytes with arrays at their offsets. A second thread writes while this one prepares.
+
+    `check` raises if the file that the arrays come from has changed.
+    """
     free = shutil.disk_usage(file.name).free
     if size > free:
         raise OSError(errno.ENOSPC, f"the disk has {free:,} bytes free and this needs {size:,}. Make room")
     pending: deque[Future[int]] = deque()
+
+    def finish_one() -> None:
+        write = pending.popleft()
+        wait([write])
+        check()  # before the result, which is only "Bad address" if the source was truncated
+        advance(write.result())
+
     with ThreadPoolExecutor(1) as writer:
         for offset, array in placed:
             ready = row_major(array)
@@ -90,6 +107,6 @@ def write_arrays(
                 release(array)
             pending.append(writer.submit(_write_at, file.fileno(), offset, ready))
             if len(pending) >= _WRITES_IN_FLIGHT:
-                advance(pending.popleft().result())
-        for write in pending:
-            advance(write.result())
+                finish_one()
+        while pending:
+            finish_one()

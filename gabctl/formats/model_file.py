@@ -1,7 +1,8 @@
 """A model as its file holds it."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Literal, TypeAlias
 
@@ -9,7 +10,8 @@ import msgspec
 import numpy as np
 
 from gabctl import ops
-from gabctl.formats.memory_maps import release, row_major
+from gabctl.formats.memory_maps import arrays_of, release, row_major
+from gabctl.mapped import guard
 from gabctl.model import ModelConfig, tensors
 from gabctl.model.tensors import EMBEDDING
 from gabctl.tokenizer import Vocabulary
@@ -32,10 +34,16 @@ class StoredModel:
     weights: dict[str, ops.Stored]
     vocabulary: Vocabulary | None = None
     provenance: Provenance = field(default_factory=Provenance)
+    sampling: Mapping[str, float] = field(default_factory=dict)  # its own defaults, by their names in `Settings`
 
     @property
     def dtype(self) -> str:
         return ops.dtype_of(self.weights[EMBEDDING])
+
+    @cached_property
+    def check(self) -> Callable[[], None]:
+        """Call it after reading the weights and before using the result. It raises if their file has changed."""
+        return guard(array for weight in self.weights.values() for array in arrays_of(weight))
 
 
 @dataclass(frozen=True)

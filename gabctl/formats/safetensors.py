@@ -150,4 +150,4 @@ def write_safetensors(
         planned |= layouts(name, tuple(part.shape), wanted or ops.dtype_of(part))
     metadata = {"format": "pt", _RECORD_KEY: record_text(stored)}  # Transformers asks for the first
     arrays = ((name, adjust(name, array)) for name, array in file_arrays(stored, dtype))
-    stream_tensors(path, planned, arrays, metadata, sync=sync, progress=progress)
+    stream_tensors(path, planned, arrays, metadata, sync=sync, progress=progress, check=stored.check)

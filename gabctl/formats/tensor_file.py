@@ -5,7 +5,7 @@ every tensor on writing, and has no bfloat16 for NumPy.
 """
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from itertools import chain
 from math import gcd, prod
 from pathlib import Path
@@ -71,6 +71,7 @@ def stream_tensors(
     *,
     sync: bool = True,
     progress: ProgressBar = no_progress,
+    check: Callable[[], None] = lambda: None,
 ) -> None:
     """Write a file whole or not at all from `values`, which may come in any order and be made one at a time."""
     entries: dict[str, dict[str, Any]] = {}
@@ -99,7 +100,7 @@ def stream_tensors(
             raise ValueError(f"no value came for {', '.join(entries)}")
 
     with write_whole(path, sync=sync) as file, progress(f"Writing {path.name}", size, "B") as advance:
-        write_arrays(file, size, chain([(0, header)], placed()), advance)
+        write_arrays(file, size, chain([(0, header)], placed()), advance, check)
 
 
 def write_tensors(path: Path, tensors: Mapping[str, np.ndarray], metadata: Mapping[str, str] | None = None) -> None:
