@@ -36,7 +36,7 @@ def serve(
     min_p: sampling.MinPOption = DEFAULTS.min_p,
     repetition_penalty: sampling.RepetitionOption = DEFAULTS.repetition_penalty,
     parallel: sampling.ParallelOption = sampling.PARALLEL,
-    queue: Annotated[int, typer.Option(min=0, help="Replies that may wait for a place; more get a 429.")] = 256,
+    queue: Annotated[int, typer.Option(min=0, help="Replies that may wait for a slot; more get a 429.")] = 256,
     dtype: DtypeOption = None,
     device: DeviceOption = "auto",
     threads: ThreadsOption = None,
@@ -70,7 +70,7 @@ def serve(
         ops.use_device(device)
         loaded = open_model(model, dtype)
         name = _name(Path(model) if model else loaded.path)
-        service = Service(loaded, name, defaults, limited=bool(max_tokens), think=think, places=parallel, queue=queue)
+        service = Service(loaded, name, defaults, limited=bool(max_tokens), think=think, slots=parallel, queue=queue)
 
         def announce(url: str) -> None:
             if as_json:

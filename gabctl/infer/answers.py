@@ -48,8 +48,8 @@ def score_answers(
             yield reply
 
     for reply in engine.finish_all(replies()):
-        place, wanted = expected.pop(reply)
-        right[place] = reply.text.strip() == wanted
+        index, wanted = expected.pop(reply)
+        right[index] = reply.text.strip() == wanted
         advance(1)
     if too_long:
         log.warning(f"too long for the context, and counted as wrong: {len(too_long):,}, from question {too_long[0]}.")

@@ -12,7 +12,7 @@ import numpy as np
 
 from gabctl import ops
 from gabctl.errors import GabError
-from gabctl.infer.chances import chances
+from gabctl.infer.logprobs import logprobs_of
 from gabctl.infer.reply import Piece, Reply
 from gabctl.infer.settings import Settings
 from gabctl.infer.slots import Slot, Slots
@@ -34,8 +34,8 @@ class _Step(NamedTuple):
 
 class Engine:
     def __init__(self, transformer: Transformer, vocabulary: Vocabulary, places: int = 1) -> None:
-        """Up to `places` replies run together, and as many sequences stay cached."""
-        self.transformer, self.vocabulary, self.places = transformer, vocabulary, places
+        """`places` is the number of slots: so many replies run together, and so many sequences stay cached."""
+        self.transformer, self.vocabulary = transformer, vocabulary
         self.context = transformer.config.context
         self._slots = Slots(transformer, places)
         self._waiting: deque[Reply] = deque()
@@ -87,7 +87,7 @@ class Engine:
         for reply in replies:
             self.start(reply)
             started.append(reply)
-            while len(self._waiting) >= self.places:
+            while len(self._waiting) >= self._slots.count:
                 self.step()
                 while started and started[0].finish:
                     yield started.popleft()
@@ -125,14 +125,14 @@ class Engine:
         return self._draw(replies, self._score_prompts(replies, counts, logits) if scoring else logits)
 
     def _score_prompts(self, replies: list[Reply], counts: list[int], logits: mx.array) -> mx.array:
-        """Note the chances of the prompts' tokens, and keep only each sequence's last row of logits."""
+        """Note the log-probabilities of the prompts' tokens, and keep only each sequence's last row of logits."""
         ends = np.cumsum(counts)
         rows = ops.view(logits)
         for reply, count, end in zip(replies, counts, ends, strict=True):
             if reply.score_prompt:
-                targets = reply.prompt[len(reply.prompt_chances) + 1 :][:count]
+                targets = reply.prompt[len(reply.prompt_logprobs) + 1 :][:count]
                 own = rows[end - count :][: len(targets)]
-                reply.prompt_chances += chances(own, targets, reply.logprobs or 0, self.vocabulary.size)
+                reply.prompt_logprobs += logprobs_of(own, targets, reply.logprobs or 0, self.vocabulary.size)
         return mx.array(rows[ends - 1])
 
     def _draw(self, replies: list[Reply], logits: mx.array) -> _Step:
@@ -158,7 +158,7 @@ class Engine:
             if (forced := reply.forced) is not None:
                 token = forced
             if reply.logprobs is not None:
-                reply.chances += chances(
+                reply.token_logprobs += logprobs_of(
                     ops.view(step.logits)[row : row + 1], [token], reply.logprobs, self.vocabulary.size
                 )
             reply.accept(token)

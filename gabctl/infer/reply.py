@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from gabctl import ops
-from gabctl.infer.chances import Chance
+from gabctl.infer.logprobs import TokenLogprob
 from gabctl.infer.settings import SettingError, Settings
 from gabctl.infer.text import TextStream
 from gabctl.tokenizer import END_OF_TEXT, Vocabulary
@@ -23,7 +23,7 @@ class Piece(NamedTuple):
 
     text: str
     thinking: bool
-    tokens: range  # the places in the reply of the answer's tokens that it completes
+    tokens: range  # the positions in the reply of the answer's tokens that it completes
 
 
 class Reply:
@@ -43,16 +43,16 @@ class Reply:
     ) -> None:
         """Without a `room` to stay in, it goes on past the context. Each `variant` of a seed is another sample.
 
-        `logprobs` asks for every token's chance, with that many alternatives.
+        `logprobs` asks for every token's log-probability, with that many alternatives.
         """
         self.vocabulary, self.prompt, self.settings = vocabulary, prompt, settings
         self.limit = settings.max_tokens if room is None else min(settings.max_tokens, room)
         self.logprobs, self.score_prompt = logprobs, score_prompt
         self.tokens: list[int] = []  # without the one that ends it
         self.pieces: list[Piece] = []
-        self.offsets: dict[int, int] = {}  # by place: where in the answer a token's text starts
-        self.chances: list[Chance] = []
-        self.prompt_chances: list[Chance] = []  # from the second token on
+        self.offsets: dict[int, int] = {}  # by position: where in the answer a token's text starts
+        self.token_logprobs: list[TokenLogprob] = []
+        self.prompt_logprobs: list[TokenLogprob] = []  # from the second token on
         self.cached = 0  # tokens of the prompt that were not computed again
         self.finish: Finish | None = None
         self.end_token: int | None = None
@@ -145,8 +145,8 @@ class Reply:
     def end(self, reason: Finish) -> None:
         if self._trace is not None:
             self._trace = None
-            for place in range(self._answer_start, len(self.tokens)):
-                self._add_to_answer(place)
+            for position in range(self._answer_start, len(self.tokens)):
+                self._add_to_answer(position)
         self._release(self._answer.add(b"", last=True), last=True)
         self.finish = "stop" if self._answer.stopped else reason
 
@@ -157,18 +157,18 @@ class Reply:
         if closes:
             self._trace, self.has_trace, self._answer_start = None, True, len(self.tokens)
 
-    def _add_to_answer(self, place: int) -> None:
-        self.offsets[place] = self._answer.length
-        self._release(self._answer.add(self.vocabulary.tokens[self.tokens[place]]))
+    def _add_to_answer(self, position: int) -> None:
+        self.offsets[position] = self._answer.length
+        self._release(self._answer.add(self.vocabulary.tokens[self.tokens[position]]))
 
     def _release(self, text: str, *, last: bool = False) -> None:
         first = max(self._shown, self._answer_start)
-        places = range(first, self._answer_start + len(self.offsets))
+        positions = range(first, self._answer_start + len(self.offsets))
         if self._answer.stopped or not last:
-            places = places[: bisect_left(places, self._answer.released, key=self.offsets.__getitem__)]
-        self._shown = first + len(places)
-        if text or places:
-            self.pieces.append(Piece(text, False, places))
+            positions = positions[: bisect_left(positions, self._answer.released, key=self.offsets.__getitem__)]
+        self._shown = first + len(positions)
+        if text or positions:
+            self.pieces.append(Piece(text, False, positions))
 
 
 def _trace_budget(wanted: int | None, limit: int) -> int:

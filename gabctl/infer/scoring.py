@@ -14,7 +14,7 @@ from gabctl.infer.estimates import Ratio
 from gabctl.model import Batch, Transformer
 from gabctl.tokenizer import Vocabulary
 
-# Neighbouring tokens are not independent, so errors are taken over passages. Bytes place those alike for every model.
+# Neighbouring tokens are not independent, so errors are taken over passages. In bytes, those are alike for all models.
 PASSAGE_BYTES = 1024
 BATCH_TOKENS = 4096
 
@@ -62,12 +62,12 @@ def score_documents(
         batch, passages = _lay_out(rows)
         targets = ops.view(batch.targets)
         scored = targets >= 0
-        losses, places = ops.view(transformer.token_losses(batch))[scored], passages[scored]
-        if places.max() >= sums.shape[1]:
-            sums = np.pad(sums, [(0, 0), (0, places.max() + 1)])
+        losses, units = ops.view(transformer.token_losses(batch))[scored], passages[scored]
+        if units.max() >= sums.shape[1]:
+            sums = np.pad(sums, [(0, 0), (0, units.max() + 1)])
         for total, amounts in zip(sums, (losses, 1, sizes[targets[scored]]), strict=True):
-            np.add.at(total, places, np.asarray(amounts, np.float64))
-        advance(len(places))
+            np.add.at(total, units, np.asarray(amounts, np.float64))
+        advance(len(units))
     nats, tokens, size = sums
     return Score(Ratio(nats, tokens), Ratio(nats / math.log(2), size))
 

@@ -46,13 +46,13 @@ class Slots:
     """Never more than `count` caches. An idle one keeps its text until its memory is needed."""
 
     def __init__(self, transformer: Transformer, count: int) -> None:
-        self._transformer, self._count = transformer, count
+        self._transformer, self.count = transformer, count
         self._idle: list[Slot] = []  # least recently used first
         self._busy: list[Slot] = []
 
     @property
     def free(self) -> int:
-        return self._count - len(self._busy)
+        return self.count - len(self._busy)
 
     def worth_waiting(self, prompt: np.ndarray) -> bool:
         """Whether much more of this prompt is about to be cached by another sequence than is cached now."""
@@ -62,7 +62,7 @@ class Slots:
     def take(self, prompt: np.ndarray, reusable: int) -> Slot:
         """A slot for this prompt, with as many of its first `reusable` tokens cached as can be had."""
         best, cached = self._best(prompt[:reusable])
-        full = len(self._idle) + len(self._busy) == self._count
+        full = len(self._idle) + len(self._busy) == self.count
         # A prompt that repeats or extends a slot's last one is the same conversation, which may overwrite it.
         if best is not None and best in self._idle and cached >= max(best.prompt_length - 1, 1):
             slot = best

@@ -100,10 +100,10 @@ def build_app(service: Service, api_key: str | None) -> FastAPI:
     }
 
     async def respond(request: Request, body: Sampled, plan: Plan, completion: Completion) -> Response:
-        job = service.submit(plan.replies, partial(_until_closed, request), streams=bool(body.stream))
+        submission = service.submit(plan.replies, partial(_until_closed, request), streams=bool(body.stream))
         if not body.stream:
-            return json_response(await completion.whole(job))
-        events = completion.events(job, bool(body.stream_options and body.stream_options.include_usage))
+            return json_response(await completion.whole(submission))
+        events = completion.events(submission, bool(body.stream_options and body.stream_options.include_usage))
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         return StreamingResponse(events, headers=headers, media_type="text/event-stream")
 

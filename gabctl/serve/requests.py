@@ -83,14 +83,14 @@ def _refuse_if(demanded: object, param: str, what: str) -> None:
         raise Refusal(f"this model cannot {what}. Leave that out of {param}.", param=param, code="unsupported_value")
 
 
-class _Part(Struct):
+class _ContentPart(Struct):
     type: str
     text: str = ""
 
 
 class _Message(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | list[_Part] | None = None
+    content: str | list[_ContentPart] | None = None
     reasoning_content: str | None = None
 
     def to_message(self) -> Message:

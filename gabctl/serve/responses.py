@@ -8,11 +8,11 @@ from typing import Any
 
 import msgspec
 
-from gabctl.infer.chances import Chance
+from gabctl.infer.logprobs import TokenLogprob
 from gabctl.infer.reply import Piece, Reply
 from gabctl.infer.text import TextStream
 from gabctl.serve.requests import Plan
-from gabctl.serve.service import Job
+from gabctl.serve.service import Submission
 
 Json = dict[str, Any]
 
@@ -25,8 +25,8 @@ def _spell(token: bytes) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token)
 
 
-def _places(pieces: Sequence[Piece]) -> list[int]:
-    return [place for piece in pieces for place in piece.tokens]
+def _positions(pieces: Sequence[Piece]) -> list[int]:
+    return [position for piece in pieces for position in piece.tokens]
 
 
 class Completion(ABC):
@@ -40,21 +40,21 @@ class Completion(ABC):
         if plan.dropped:
             self._head["dropped_messages"] = plan.dropped
 
-    async def whole(self, job: Job) -> Json:
-        await job.news.wait()
+    async def whole(self, submission: Submission) -> Json:
+        await submission.news.wait()
         choices = [
             {"index": index, **self._choice(reply), "finish_reason": reply.finish}
             for index, reply in enumerate(self._replies)
         ]
         return {**self._head, "object": self.whole_object, "choices": choices, "usage": self._usage()}
 
-    async def events(self, job: Job, with_usage: bool) -> AsyncIterator[bytes]:
+    async def events(self, submission: Submission, with_usage: bool) -> AsyncIterator[bytes]:
         """An event for each piece; those that are ready together leave in one write."""
         head = {**self._head, "object": self.chunk_object} | ({"usage": None} if with_usage else {})
         sent: dict[int, int | None] = dict.fromkeys(range(len(self._replies)))  # pieces, by unfinished reply
         while sent:
-            await job.news.wait()
-            job.news.clear()
+            await submission.news.wait()
+            submission.news.clear()
             choices = []
             for index, count in list(sent.items()):
                 reply = self._replies[index]
@@ -125,9 +125,9 @@ class ChatCompletion(Completion):
             return {"token": _spell(data), "logprob": logprob, "bytes": list(data)}
 
         content = []
-        for place in _places(pieces):
-            logprob, likeliest = reply.chances[place]
-            content.append(entry(reply.tokens[place], logprob) | {"top_logprobs": [entry(*one) for one in likeliest]})
+        for position in _positions(pieces):
+            logprob, top = reply.token_logprobs[position]
+            content.append(entry(reply.tokens[position], logprob) | {"top_logprobs": [entry(*one) for one in top]})
         return {"content": content, "refusal": None}
 
 
@@ -150,7 +150,7 @@ class TextCompletion(Completion):
         return self._prompts[reply]
 
     def _choice(self, reply: Reply) -> Json:
-        parts = [*self._opening(reply), self._part(reply, reply.text, _places(reply.pieces)), self._closing(reply)]
+        parts = [*self._opening(reply), self._part(reply, reply.text, _positions(reply.pieces)), self._closing(reply)]
         lists = [part["logprobs"] for part in parts if part["logprobs"]]
         logprobs = {key: [item for one in lists for item in one[key]] for key in lists[0]} if lists else None
         return {"text": "".join(part["text"] for part in parts), "logprobs": logprobs}
@@ -159,36 +159,39 @@ class TextCompletion(Completion):
         if not self._echo:
             return []
         text, offsets = self._prompt(reply)
-        return [{"text": text, "logprobs": _logprobs(reply, reply.prompt, [None, *reply.prompt_chances], offsets)}]
+        return [{"text": text, "logprobs": _logprobs(reply, reply.prompt, [None, *reply.prompt_logprobs], offsets)}]
 
     def _delta(self, reply: Reply, piece: Piece) -> Json:
         return self._part(reply, piece.text, piece.tokens)
 
-    def _part(self, reply: Reply, text: str, places: Sequence[int]) -> Json:
+    def _part(self, reply: Reply, text: str, positions: Sequence[int]) -> Json:
         if reply.logprobs is None:
             return {"text": text, "logprobs": None}
-        tokens, chances = [reply.tokens[place] for place in places], [reply.chances[place] for place in places]
-        offsets = [len(self._prompt(reply)[0]) + reply.offsets[place] for place in places]
-        return {"text": text, "logprobs": _logprobs(reply, tokens, chances, offsets)}
+        tokens = [reply.tokens[position] for position in positions]
+        logprobs = [reply.token_logprobs[position] for position in positions]
+        offsets = [len(self._prompt(reply)[0]) + reply.offsets[position] for position in positions]
+        return {"text": text, "logprobs": _logprobs(reply, tokens, logprobs, offsets)}
 
     def _closing(self, reply: Reply) -> Json:
         # Scorers ask for one token after an echo and drop the last entry, so even an end marker must have one.
         if not reply.score_prompt or reply.end_token is None:
             return {"text": "", "logprobs": None}
         offset = len(self._prompt(reply)[0]) + len(reply.text)
-        return {"text": "", "logprobs": _logprobs(reply, [reply.end_token], reply.chances[-1:], [offset])}
+        return {"text": "", "logprobs": _logprobs(reply, [reply.end_token], reply.token_logprobs[-1:], [offset])}
 
 
-def _logprobs(reply: Reply, tokens: Sequence[int], chances: Sequence[Chance | None], offsets: list[int]) -> Json | None:
+def _logprobs(
+    reply: Reply, tokens: Sequence[int], logprobs: Sequence[TokenLogprob | None], offsets: list[int]
+) -> Json | None:
     if reply.logprobs is None:
         return None
     table = reply.vocabulary.tokens
     return {
         "tokens": [_spell(table[token]) for token in tokens],
-        "token_logprobs": [chance and chance.logprob for chance in chances],
+        "token_logprobs": [entry and entry.logprob for entry in logprobs],
         "top_logprobs": [
-            chance and {_spell(table[other]): value for other, value in [*chance.likeliest, (token, chance.logprob)]}
-            for token, chance in zip(tokens, chances, strict=True)
+            entry and {_spell(table[other]): value for other, value in [*entry.top, (token, entry.logprob)]}
+            for token, entry in zip(tokens, logprobs, strict=True)
         ],
         "text_offset": offsets,
     }

@@ -27,7 +27,7 @@ _Result = TypeVar("_Result")
 
 
 @dataclass(eq=False)
-class Job:
+class Submission:
     """One request's replies. `news` is set when they have ended and, for a stream, when they have grown."""
 
     replies: list[Reply]
@@ -43,19 +43,19 @@ class Job:
 
 class Service:
     def __init__(
-        self, model: LoadedModel, name: str, settings: Settings, *, limited: bool, think: bool, places: int, queue: int
+        self, model: LoadedModel, name: str, settings: Settings, *, limited: bool, think: bool, slots: int, queue: int
     ) -> None:
         """`limited` says whether the settings' `max_tokens` was chosen, and so replaces each endpoint's own default."""
         if think:
             open_reply(model.vocabulary, think=True)  # refuses a vocabulary without <think>
         self.name, self.vocabulary, self.context, self.think = name, model.vocabulary, model.config.context, think
         self.created = int(model.path.stat().st_mtime)
-        self.capacity = places + queue
+        self.capacity = slots + queue
         self.outstanding = 0  # replies of open requests; only the HTTP thread counts them
         self._settings, self._limited = settings, limited
-        self._engine = Engine(model.transformer, model.vocabulary, places)
+        self._engine = Engine(model.transformer, model.vocabulary, slots)
         self._inbox: SimpleQueue[Callable[[], object]] = SimpleQueue()
-        self._jobs: list[Job] = []
+        self._submissions: list[Submission] = []
         self._watchers: set[asyncio.Future[None]] = set()
         self._engine.warm_up()
 
@@ -76,25 +76,27 @@ class Service:
         self._inbox.put(run)
         return await asyncio.wrap_future(future)
 
-    def submit(self, replies: list[Reply], until: Callable[[], Coroutine[None, None, None]], *, streams: bool) -> Job:
-        """Start replies. They keep their places until they end, or `until` does because the client has gone."""
+    def submit(
+        self, replies: list[Reply], until: Callable[[], Coroutine[None, None, None]], *, streams: bool
+    ) -> Submission:
+        """Start replies. They keep their slots until they end, or `until` does because the client has gone."""
         if len(replies) > self.capacity:
             raise Refusal(f"this server takes {self.capacity} completions at once at most. Ask for fewer.", param="n")
         if self.outstanding + len(replies) > self.capacity:
             raise Refusal("the server's queue is full. Try again shortly.", 429, code="rate_limit_exceeded")
-        job = Job(replies, streams, asyncio.get_running_loop())
+        submission = Submission(replies, streams, asyncio.get_running_loop())
         self.outstanding += len(replies)
-        self._inbox.put(partial(self._start, job))
+        self._inbox.put(partial(self._start, submission))
 
         def close(watcher: asyncio.Future[None]) -> None:
             self._watchers.remove(watcher)
             self.outstanding -= len(replies)
-            self._inbox.put(partial(self._cancel, job))
+            self._inbox.put(partial(self._cancel, submission))
 
         watcher = asyncio.create_task(until())
         self._watchers.add(watcher)
         watcher.add_done_callback(close)
-        return job
+        return submission
 
     def work(self) -> None:
         """Run the engine for ever, on the thread that loaded the model."""
@@ -110,29 +112,29 @@ class Service:
                 framed = now
             self._announce(due)
 
-    def _start(self, job: Job) -> None:
-        self._jobs.append(job)
-        for reply in job.replies:
+    def _start(self, submission: Submission) -> None:
+        self._submissions.append(submission)
+        for reply in submission.replies:
             self._engine.start(reply)
 
-    def _cancel(self, job: Job) -> None:
-        for reply in job.replies:
+    def _cancel(self, submission: Submission) -> None:
+        for reply in submission.replies:
             self._engine.cancel(reply)
 
     def _announce(self, due: bool) -> None:
-        woken = [job for job in self._jobs if job.done]
-        for job in woken:
-            self._jobs.remove(job)
-        for job in self._jobs:
-            if job.streams and (due or not job.announced):
-                pieces = sum(len(reply.pieces) for reply in job.replies)
-                if pieces > job.announced:
-                    job.announced = pieces
-                    woken.append(job)
+        woken = [submission for submission in self._submissions if submission.done]
+        for submission in woken:
+            self._submissions.remove(submission)
+        for submission in self._submissions:
+            if submission.streams and (due or not submission.announced):
+                pieces = sum(len(reply.pieces) for reply in submission.replies)
+                if pieces > submission.announced:
+                    submission.announced = pieces
+                    woken.append(submission)
         if woken:
             woken[0].loop.call_soon_threadsafe(_wake, woken)
 
 
-def _wake(jobs: list[Job]) -> None:
-    for job in jobs:
-        job.news.set()
+def _wake(submissions: list[Submission]) -> None:
+    for submission in submissions:
+        submission.news.set()

@@ -20,8 +20,8 @@ def model(tmp_path, backend):
     return load_model(models.chaotic(tmp_path / "m.safetensors", 700))
 
 
-def engine_for(model, places=1):
-    return Engine(model.transformer, model.vocabulary, places)
+def engine_for(model, slots=1):
+    return Engine(model.transformer, model.vocabulary, slots)
 
 
 def prompts(*lengths):
@@ -70,7 +70,7 @@ def test_two_conversations_keep_their_caches_though_they_start_alike(model):
 
 
 @pytest.mark.parametrize("steps", [1, 2, 4])
-def test_a_cancelled_reply_frees_its_place_and_disturbs_no_other(model, steps):
+def test_a_cancelled_reply_frees_its_slot_and_disturbs_no_other(model, steps):
     engine, asked = engine_for(model, 2), prompts(20, 12, 9)
     leaving, staying, waiting = replies = [Reply(model.vocabulary, prompt, GREEDY) for prompt in asked]
     for reply in replies:
@@ -92,15 +92,18 @@ def test_the_definitions_start_a_step_before_the_last_token_is_read(model, backe
     assert seen == ([0, 0, 1, 2] if backend == "definitions" else [0, 1, 2, 3])
 
 
-def test_prompt_chances_are_the_models_own_across_chunks(model):
+def test_prompt_logprobs_are_the_models_own_across_chunks(model):
     engine, asked = engine_for(model, 2), prompts(PROMPT_CHUNK + 30, 11)
     finish(engine, asked[1])  # a cached prefix must not hide its tokens
     replies = [Reply(model.vocabulary, prompt, GREEDY, logprobs=2, score_prompt=True) for prompt in asked]
     for reply in engine.finish_all(replies):
         ids = [*reply.prompt, *reply.tokens]
-        expected, found = models.log_softmax(model, ids)[:-1], (reply.prompt_chances + reply.chances)[: len(ids) - 1]
+        expected, found = (
+            models.log_softmax(model, ids)[:-1],
+            (reply.prompt_logprobs + reply.token_logprobs)[: len(ids) - 1],
+        )
         np.testing.assert_allclose([c.logprob for c in found], expected[range(len(found)), ids[1:]], atol=1e-4)
-        np.testing.assert_allclose([c.likeliest[1][1] for c in found], np.sort(expected)[:, -2], atol=1e-4)
+        np.testing.assert_allclose([c.top[1][1] for c in found], np.sort(expected)[:, -2], atol=1e-4)
 
 
 def test_a_chat_equals_an_uncached_one_after_undo_interruption_and_overflow(tmp_path, backend):

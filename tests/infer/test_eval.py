@@ -26,8 +26,8 @@ def losses(model, ids, stride=64):
     found = {}
     for start in range(0, len(ids) - 1, stride):
         window = ids[start : start + 65]
-        for place, row in enumerate(models.log_softmax(model, window[:-1]), 1):
-            found.setdefault(start + place, -row[window[place]])
+        for position, row in enumerate(models.log_softmax(model, window[:-1]), 1):
+            found.setdefault(start + position, -row[window[position]])
     return np.array(list(found.values()))
 
 

@@ -63,7 +63,7 @@ def test_every_error_has_openais_body(polite, path, body, status):
     assert (found, set(json.loads(answer)["error"])) == (status, {"message", "type", "param", "code"})
 
 
-def test_a_key_is_checked_a_full_queue_refuses_and_a_client_that_leaves_frees_its_place(tmp_path):
+def test_a_key_is_checked_a_full_queue_refuses_and_a_client_that_leaves_frees_its_slot(tmp_path):
     model = models.endless(tmp_path / "m.safetensors", 1_000_000)
     with serving(model, "--parallel", 2, "--queue", 1, key="secret") as server:
         allowed = {"Authorization": "Bearer secret", "Host": "gab.example"}

@@ -38,7 +38,7 @@ def chat(
     From a pipe, each line is one turn of one conversation, and stdout holds only the answers.
     """
     from gabctl import ops
-    from gabctl.cli.chat.repl import Session
+    from gabctl.cli.chat.turns import Chat
     from gabctl.infer.conversation import TooLongError, require_chat
     from gabctl.infer.prompts import text_lines
 
@@ -57,14 +57,14 @@ def chat(
     loaded = open_model(model, dtype)
     require_chat(loaded.vocabulary, loaded.path, f"Continue a text with: gabctl generate -m {loaded.path} PROMPT")
     interactive = sys.stdin.isatty()
-    session = Session(loaded, settings, system, think=think, as_json=as_json, traces=interactive or not quiet)
+    opened = Chat(loaded, settings, system, think=think, as_json=as_json, traces=interactive or not quiet)
     if interactive:
         from gabctl.cli.chat.terminal import converse
 
-        converse(session, history=history)
+        converse(opened, history=history)
         return
     for number, line in text_lines(sys.stdin.buffer, "stdin"):
         try:
-            session.answer(line)
+            opened.answer(line)
         except TooLongError as error:
             raise InputError(f"stdin, line {number}: {error}") from None
