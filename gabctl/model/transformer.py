@@ -174,6 +174,14 @@ class Transformer:
     def logits(self, ids: Sequence[int]) -> mx.array:
         """The logits at every place of one sequence, without a cache."""
         h = self(mx.array(np.asarray(ids, np.int32)), Pass(ops.Rows(1), self.precision))
+        return self.unembed(h)
+
+    def hidden(self, batch: Batch) -> mx.array:
+        """Each token's final state, `[tokens, dim]`, for callers that want the logits of a few tokens at a time."""
+        return self(batch.ids.flatten(), Pass(ops.Rows(batch.ids.shape[0], batch.starts), self.precision))
+
+    def unembed(self, h: mx.array) -> mx.array:
+        """The logits of final states."""
         return self._checked(ops.linear(h, self.output, self.precision))
 
     def _checked(self, result: mx.array) -> mx.array:
