@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Meta
 
 from gabctl.errors import InputError
+from gabctl.ops import RopeScaling
 
 Size = Annotated[int, Meta(ge=1, le=2**24)]
 SizeOrDefault = Annotated[int, Meta(ge=0, le=2**24)]
@@ -16,16 +17,6 @@ Positive = Annotated[float, Meta(gt=0, le=1e30)]
 
 def _about(text: str) -> Meta:
     return Meta(description=text)
-
-
-@dataclass(frozen=True)
-class RopeScaling:
-    """Llama 3's way to a longer context: slow channels turn `factor` times slower, and fast ones as before."""
-
-    factor: float
-    low_frequency_factor: float
-    high_frequency_factor: float
-    original_context: int
 
 
 @dataclass(frozen=True, kw_only=True)

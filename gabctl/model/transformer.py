@@ -49,7 +49,7 @@ class Pass:
 class Norm:
     def __init__(self, config: ModelConfig, weights: Weights, name: str) -> None:
         self.gain, self.bias = weights[f"{name}.weight"], weights.get(f"{name}.bias")
-        self.epsilon = config.norm_epsilon
+        self.epsilon = config.norm_epsilon / config.residual_multiplier**2  # see `Transformer.__call__`
 
     def __call__(self, h: mx.array) -> mx.array:
         return ops.norm(h, self.gain, self.bias, self.epsilon)
@@ -59,8 +59,16 @@ class Attention:
     def __init__(self, config: ModelConfig, weights: Weights, layer: int) -> None:
         name = f"model.layers.{layer}.self_attn"
         q, k, v, o = (weights[f"{name}.{part}_proj.weight"] for part in "qkvo")
-        bias = weights.get(f"{name}.o_proj.bias")
-        self.weights = ops.AttentionWeights(q, k, v, o, bias, config.heads, config.rope_theta)
+        biases = norms = None
+        if config.qkv_bias:
+            biases = weights[f"{name}.q_proj.bias"], weights[f"{name}.k_proj.bias"], weights[f"{name}.v_proj.bias"]
+        if config.qk_norm:
+            gains = weights[f"{name}.q_norm.weight"], weights[f"{name}.k_norm.weight"]
+            norms = ops.HeadNorms(*gains, config.norm_epsilon)
+        rope = ops.Rope(config.rope_theta, config.rope_interleaved, config.rope_scaling)
+        self.weights = ops.AttentionWeights(
+            q, k, v, o, config.head_dim, rope, config.attention_scale, biases, weights.get(f"{name}.o_proj.bias"), norms
+        )
         self.layer = layer
 
     def __call__(self, x: mx.array, run: Pass, residual: mx.array) -> mx.array:
@@ -95,7 +103,7 @@ class Mixture:
     def __init__(self, config: ModelConfig, weights: Weights, layer: int) -> None:
         self.router = weights[f"model.layers.{layer}.mlp.router.weight"]
         self.experts = _expert_weights(weights, f"model.layers.{layer}.mlp.experts")
-        self.choices = config.experts_per_token
+        self.choices, self.normalize = config.experts_per_token, config.normalize_top_k
 
     def __call__(self, x: mx.array, run: Pass, residual: mx.array) -> mx.array:
         h, stats = ops.mixture(
@@ -106,6 +114,7 @@ class Mixture:
             precision=run.precision,
             residual=residual,
             routing=run.routing,
+            normalize=self.normalize,
         )
         if stats is not None:
             run.stats.append(stats)
@@ -122,6 +131,10 @@ class Block:
     def __call__(self, h: mx.array, run: Pass) -> mx.array:
         h = self.attention(self.attention_norm(h), run, residual=h)
         return self.feed_forward(self.feed_forward_norm(h), run, residual=h)
+
+
+def _scaled(h: mx.array, factor: float) -> mx.array:
+    return h if factor == 1 else ops.scale(h, factor)
 
 
 class Transformer:
@@ -145,34 +158,40 @@ class Transformer:
         return cls(config, {name: ops.place(weight) for name, weight in stored.items()}, precision, check)
 
     def __call__(self, ids: mx.array, run: Pass) -> mx.array:
-        """The final, normalised state of each token of `ids` [tokens]."""
-        h = ops.embed(self.embedding, ids)
+        """The state of each token of `ids` [tokens], ready for the output matrix.
+
+        In place of multiplying every layer's output by `residual_multiplier`, the whole stream is divided by it. Only
+        norms read the stream, and they give the same results once their epsilon is scaled to match.
+        """
+        config = self.config
+        h = _scaled(ops.embed(self.embedding, ids), config.embedding_multiplier / config.residual_multiplier)
         for block in self.blocks:
             h = block(h, run)
-        return self.final_norm(h)
-
-    def _score(self, batch: Batch, run: Pass, scale: mx.array) -> tuple[mx.array, mx.array]:
-        h = self(batch.ids.flatten(), run)
-        return ops.cross_entropy(h, self.output, batch.targets.flatten(), scale, self.precision)
+        return _scaled(self.final_norm(h), 1 / config.logits_divisor)
 
     def training_losses(self, batch: Batch, scale: mx.array, capacity_factor: float, seed: mx.array) -> Losses:
         """`scale` times the summed cross-entropy, with training's routing and with dropout from a uint32 `seed`."""
         routing = ops.Routing(capacity_factor, None if batch.real is None else batch.real.flatten())
         dropout = ops.Dropout(self.config.dropout, seed) if self.config.dropout else None
         run = Pass(ops.Rows(batch.ids.shape[0], batch.starts), self.precision, routing, dropout)
-        cross_entropy, _ = self._score(batch, run, scale)
+        h = self(batch.ids.flatten(), run)
+        cross_entropy = ops.cross_entropy(h, self.output, batch.targets.flatten(), scale, self.precision)
         if not run.stats:
             return Losses(cross_entropy, None)
         balance, z, load = (mx.stack(list(per_block)) for per_block in zip(*run.stats, strict=True))
         return Losses(cross_entropy, ops.RoutingStats(balance.mean(), z.mean(), load))
 
     def token_losses(self, batch: Batch) -> mx.array:
-        """Each target's loss, `[rows, length]`, with 0 where nothing is scored. No token is dropped."""
-        run = Pass(ops.Rows(batch.ids.shape[0], batch.starts), self.precision)
-        return self._checked(self._score(batch, run, mx.array(1.0))[1].reshape(batch.ids.shape))
+        """Each target's loss, `[rows, length]`, with 0 where nothing is scored. No token is dropped.
+
+        An objective may weight these in any way: the gradient follows.
+        """
+        h = self(batch.ids.flatten(), Pass(ops.Rows(batch.ids.shape[0], batch.starts), self.precision))
+        logprobs = ops.logprobs(h, self.output, batch.targets.flatten(), self.precision)
+        return self._checked(0 - logprobs.reshape(batch.ids.shape))
 
     def logits(self, ids: Sequence[int]) -> mx.array:
-        """The logits at every place of one sequence, without a cache."""
+        """The logits at every position of one sequence, without a cache."""
         h = self(mx.array(np.asarray(ids, np.int32)), Pass(ops.Rows(1), self.precision))
         return self.unembed(h)
 
@@ -191,7 +210,7 @@ class Transformer:
 
     def new_cache(self) -> ops.Cache:
         config = self.config
-        return ops.Cache(config.layers, config.heads, config.head_dim, config.context, self.precision)
+        return ops.Cache(config.layers, config.kv_heads, config.head_dim, config.context, self.precision)
 
     def extend(
         self, caches: Sequence[ops.Cache], ids: mx.array, counts: Sequence[int], *, every_place: bool = False

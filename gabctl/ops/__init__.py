@@ -1,7 +1,7 @@
 """The few operations that the model is written on.
 
 Each has a definition in plain MLX, which a GPU runs, and Numba kernels, which a CPU runs. Callers never know which.
-Activations are float32 `[tokens, width]` between operations, whatever precision is used inside them.
+Activations are float32 `[tokens, dim]` between operations, whatever precision is used inside them.
 """
 
 from gabctl.ops.arguments import (
@@ -11,21 +11,25 @@ from gabctl.ops.arguments import (
     Continuations,
     Dropout,
     FeedForwardWeights,
+    HeadNorms,
+    Rope,
+    RopeScaling,
     Routing,
     RoutingStats,
     Rows,
     Sequences,
     Tree,
+    expert_capacity,
 )
 from gabctl.ops.backend import Device, current_device, gpu_available, kernels_run, use_definitions, use_device
 from gabctl.ops.casting import cast, cast_part, to_float32
 from gabctl.ops.definitions.arrays import own, zeros
 from gabctl.ops.definitions.attention import attention, copy_cache, decoder
-from gabctl.ops.definitions.cross_entropy import cross_entropy
+from gabctl.ops.definitions.cross_entropy import cross_entropy, logprobs
 from gabctl.ops.definitions.feed_forward import feed_forward, mixture
 from gabctl.ops.definitions.linear import embed, linear, matmul, place
 from gabctl.ops.definitions.muon import MuonStep, muon
-from gabctl.ops.definitions.norm import norm
+from gabctl.ops.definitions.norm import norm, scale
 from gabctl.ops.definitions.sampling import Draw, sample
 from gabctl.ops.definitions.training import accumulator, adamw, squared_norm
 from gabctl.ops.weights import (

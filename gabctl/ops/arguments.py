@@ -1,24 +1,69 @@
 """What the operations take and give, besides activations and single weights."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from fractions import Fraction
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import mlx.core as mx
+import numpy as np
 
 from gabctl.ops.weights import Precision, Weight
 
 Tree: TypeAlias = dict[str, mx.array]
+_Count = TypeVar("_Count", int, mx.array)
+
+
+@dataclass(frozen=True)
+class RopeScaling:
+    """Llama 3's way to a longer context: slow pairs rotate `factor` times slower, and fast ones as before."""
+
+    factor: float
+    low_frequency_factor: float
+    high_frequency_factor: float
+    original_context: int
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Rotary position embedding: each pair of a head's channels rotates with the token's position."""
+
+    theta: float
+    interleaved: bool = True  # a pair is two neighbouring channels; otherwise one from each half of the head
+    scaling: RopeScaling | None = None
+
+    def periods(self, head_dim: int) -> np.ndarray:
+        """For each pair, the positions over which it rotates by one radian."""
+        periods = self.theta ** (np.arange(0, head_dim, 2) / head_dim)
+        if scaling := self.scaling:
+            turns = scaling.original_context / (2 * np.pi * periods)
+            kept = np.interp(turns, [scaling.low_frequency_factor, scaling.high_frequency_factor], [0, 1])
+            return periods / (kept + (1 - kept) / scaling.factor)
+        return periods
+
+
+@dataclass(frozen=True)
+class HeadNorms:
+    """An RMSNorm on each head's queries and keys, before RoPE. All heads share the two gains."""
+
+    query: Weight
+    key: Weight
+    epsilon: float
 
 
 @dataclass(frozen=True)
 class AttentionWeights:
+    """Keys and values may have fewer heads than the queries. Neighbouring query heads then share one."""
+
     query: Weight
     key: Weight
     value: Weight
     output: Weight
-    output_bias: Weight | None
-    heads: int
-    rope_theta: float
+    head_dim: int
+    rope: Rope
+    scale: float | None = None  # multiplies the scores; None is 1/√head_dim
+    qkv_biases: tuple[Weight, Weight, Weight] | None = None
+    output_bias: Weight | None = None
+    norms: HeadNorms | None = None
 
 
 @dataclass(frozen=True)
@@ -36,7 +81,7 @@ class Rows:
     """The tokens are `count` independent rows of equal length."""
 
     count: int
-    starts: mx.array | None = None  # int32 [count, length]: the first place in its row that each token may attend to
+    starts: mx.array | None = None  # int32 [count, length]: the first position in its row that each token may attend to
 
 
 @dataclass(eq=False)
@@ -44,7 +89,7 @@ class Cache:
     """The keys and values of one sequence's first `length` tokens. Lower `length` to cut the sequence back."""
 
     layers: int
-    heads: int
+    kv_heads: int
     head_dim: int
     capacity: int
     precision: Precision
@@ -71,7 +116,7 @@ class Dropout:
     seed: mx.array  # a uint32 scalar
 
     def at(self, site: int) -> "Dropout":
-        """The independent dropout of one place in the model."""
+        """The independent dropout of one site in the model."""
         return Dropout(self.rate, self.seed * 0x01000193 + (site + 1) * 0x632BE5AB % 2**31)
 
     @property
@@ -86,6 +131,12 @@ class Routing:
 
     capacity_factor: float  # 0 drops nothing
     real: mx.array | None = None  # bool [tokens]: False for padding, which reaches no expert
+
+
+def expert_capacity(capacity_factor: float, assignments: _Count, experts: int) -> _Count:
+    """The most assignments that one expert takes. Whole numbers throughout, so that every device rounds alike."""
+    share = Fraction(capacity_factor).limit_denominator(10_000) / experts
+    return (assignments * share.numerator + (share.denominator - 1)) // share.denominator
 
 
 class RoutingStats(NamedTuple):

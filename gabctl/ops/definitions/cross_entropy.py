@@ -1,4 +1,4 @@
-"""Cross-entropy against the output matrix."""
+"""Scoring targets against the output matrix. A negative target is not scored."""
 
 import mlx.core as mx
 
@@ -8,14 +8,17 @@ from gabctl.ops.weights import Precision, Weight
 
 
 @operation
-def cross_entropy(
-    x: mx.array, weight: Weight, targets: mx.array, scale: mx.array, precision: Precision
-) -> tuple[mx.array, mx.array]:
-    """`scale` times the summed loss, and each token's loss without a gradient. A negative target is not scored.
-
-    The first result must enter an objective as it is: any factor on it belongs in `scale`.
-    """
+def logprobs(x: mx.array, weight: Weight, targets: mx.array, precision: Precision) -> mx.array:
+    """Each target's log-probability, or 0 where it is not scored. An objective may do anything with them."""
     logits = linear(x, weight, precision)
     chosen = mx.take_along_axis(logits, mx.maximum(targets, 0)[:, None], axis=-1)[:, 0]
-    losses = mx.where(targets >= 0, mx.logsumexp(logits, axis=-1) - chosen, 0)
-    return losses.sum() * scale, mx.stop_gradient(losses)
+    return mx.where(targets >= 0, chosen - mx.logsumexp(logits, axis=-1), 0)
+
+
+@operation
+def cross_entropy(x: mx.array, weight: Weight, targets: mx.array, scale: mx.array, precision: Precision) -> mx.array:
+    """`scale` times the summed loss, as a term of the objective that is being minimised.
+
+    Knowing its factor lets the kernels take the gradient while the logits exist. Use `logprobs` for any other purpose.
+    """
+    return -logprobs(x, weight, targets, precision).sum() * scale

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import mlx.core as mx
 from mlx import nn
 
-from gabctl.ops.arguments import Dropout, FeedForwardWeights, Routing, RoutingStats
+from gabctl.ops.arguments import Dropout, FeedForwardWeights, Routing, RoutingStats, expert_capacity
 from gabctl.ops.backend import operation
 from gabctl.ops.definitions.dropout import drop
 from gabctl.ops.definitions.linear import COMPUTE, as_array, project
@@ -34,7 +34,7 @@ def feed_forward(
     residual: mx.array,
     dropout: Dropout | None = None,
 ) -> mx.array:
-    """`residual` plus one expert's output for x [tokens, width]."""
+    """`residual` plus one expert's output for x [tokens, dim]."""
     return residual + drop(_expert(x.astype(COMPUTE[precision]), weights, None, False), dropout)
 
 
@@ -44,10 +44,13 @@ class _Routes(NamedTuple):
     stats: RoutingStats | None
 
 
-def _route(x: mx.array, router: Weight, choices: int, routing: Routing | None) -> _Routes:
+def _route(x: mx.array, router: Weight, choices: int, normalize: bool, routing: Routing | None) -> _Routes:
     logits = project(x, router)
     experts = mx.stop_gradient(mx.argsort(-logits, axis=-1)[:, :choices])
-    shares = mx.softmax(mx.take_along_axis(logits, experts, axis=-1), axis=-1)
+    if normalize:
+        shares = mx.softmax(mx.take_along_axis(logits, experts, axis=-1), axis=-1)
+    else:
+        shares = mx.take_along_axis(mx.softmax(logits, axis=-1), experts, axis=-1)
     if routing is None:
         return _Routes(experts, shares, None)
 
@@ -58,8 +61,8 @@ def _route(x: mx.array, router: Weight, choices: int, routing: Routing | None) -
     assigned = ((experts.T[..., None] == mx.arange(count)) * real).reshape(-1, count)
     kept = real
     if routing.capacity_factor:
-        place = (mx.cumsum(assigned, axis=0) * assigned).sum(axis=-1).reshape(choices, tokens).T
-        kept = real * (place <= mx.ceil(routing.capacity_factor * (choices * total) / count))
+        rank = (mx.cumsum(assigned, axis=0) * assigned).sum(axis=-1).reshape(choices, tokens).T
+        kept = real * (rank <= expert_capacity(routing.capacity_factor, choices * total.astype(mx.int64), count))
     load = assigned.sum(axis=0) / (choices * total)
     balance = count * (load * (mx.softmax(logits, axis=-1) * real).sum(axis=0)).sum() / total
     z = (mx.logsumexp(logits, axis=-1, keepdims=True).square() * real).sum() / total
@@ -76,9 +79,13 @@ def mixture(
     precision: Precision,
     residual: mx.array,
     routing: Routing | None = None,
+    normalize: bool = True,
 ) -> tuple[mx.array, RoutingStats | None]:
-    """`residual` plus each token's likeliest experts. Only with `routing` are tokens dropped and losses measured."""
-    routes = _route(x, router, choices, routing)
+    """`residual` plus each token's likeliest experts. Only with `routing` are tokens dropped and losses measured.
+
+    An expert's output is weighted by its probability among the chosen ones or, without `normalize`, among all.
+    """
+    routes = _route(x, router, choices, normalize, routing)
     x, experts = x.astype(COMPUTE[precision])[:, None], routes.experts.flatten()
     if experts.size < _SORT_FROM:
         outputs = _expert(mx.repeat(x, choices, axis=0), weights, experts, False)

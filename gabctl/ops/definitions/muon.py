@@ -42,11 +42,11 @@ def orthogonalized(x: mx.array, precision: Precision) -> mx.array:
 
 
 @operation
-def muon(weights: Tree, totals: Tree, momenta: Tree, step: MuonStep) -> tuple[Tree, Tree, Tree]:
-    """The weights and momenta after one update, with the totals back at zero; in the order of the arguments."""
+def muon(weights: Tree, gradients: Tree, momenta: Tree, step: MuonStep) -> tuple[Tree, Tree, Tree]:
+    """The weights and momenta after one update, with the gradients back at zero; in the order of the arguments."""
     weights, momenta = dict(weights), dict(momenta)
     for name, weight in weights.items():
-        gradient = totals[name] * step.gradient_scale
+        gradient = gradients[name] * step.gradient_scale
         momenta[name] = step.momentum * momenta[name] + gradient
         if name in step.due:
             direction = orthogonalized(step.momentum * momenta[name] + gradient, step.precision)  # Nesterov's

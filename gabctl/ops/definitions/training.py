@@ -1,7 +1,7 @@
 """Adding up gradients and applying them.
 
 These take trees of arrays and return the new ones. The CPU kernels update in place and return the same trees, so a
-caller must go on with what is returned, and must give every weight, total and moment a buffer of its own.
+caller must go on with what is returned, and must give every weight, gradient and moment a buffer of its own.
 """
 
 from collections.abc import Callable, Mapping
@@ -18,20 +18,20 @@ Objective: TypeAlias = Callable[..., tuple[mx.array, Tree]]
 
 @operation
 def accumulator(objective: Objective) -> Callable[..., tuple[Tree, Tree]]:
-    """Turn `objective(weights, *inputs) -> (loss, report)` into `add(weights, totals, *inputs) -> (report, totals)`.
+    """From `objective(weights, *inputs) -> (loss, report)`, make `add(weights, gradients, *inputs)`.
 
-    `add` adds the loss's gradient to the totals. The inputs are arrays or None, and each new shape of them compiles
-    again. The objective may only hand its weights to the operations; whatever else it uses is frozen.
+    `add` returns the report, and the gradients with the loss's added. The inputs are arrays or None, and each new shape
+    compiles again. The objective may only hand its weights to the operations; whatever else it uses is frozen.
     """
 
     @mx.compile
-    def add(weights: Mapping[str, Weight], totals: Tree, *inputs: Any) -> tuple[Tree, Tree]:
-        (_, report), gradients = mx.value_and_grad(objective)(weights, *inputs)
-        return report, {name: total + gradients[name] for name, total in totals.items()}
+    def add(weights: Mapping[str, Weight], gradients: Tree, *inputs: Any) -> tuple[Tree, Tree]:
+        (_, report), new = mx.value_and_grad(objective)(weights, *inputs)
+        return report, {name: gradient + new[name] for name, gradient in gradients.items()}
 
-    def add_now(weights: Tree, totals: Tree, *inputs: Any) -> tuple[Tree, Tree]:
-        result = add(weights, totals, *inputs)
-        totals.clear()  # so that the new totals can take over their buffers
+    def add_now(weights: Tree, gradients: Tree, *inputs: Any) -> tuple[Tree, Tree]:
+        result = add(weights, gradients, *inputs)
+        gradients.clear()  # so that the new gradients can take over their buffers
         mx.async_eval(result)  # or every micro-batch's activations would be held at once
         return result
 
@@ -55,9 +55,11 @@ def _adamw(
 
 
 @operation
-def adamw(weights: Tree, totals: Tree, first: Tree, second: Tree, step: AdamWStep) -> tuple[Tree, Tree, Tree, Tree]:
-    """The weights and both moments after one update, with the totals back at zero; in the order of the arguments."""
+def adamw(weights: Tree, gradients: Tree, first: Tree, second: Tree, step: AdamWStep) -> tuple[Tree, Tree, Tree, Tree]:
+    """The weights and both moments after one update, with the gradients back at zero; in the order of the arguments."""
     coefficients = [mx.array(value) for value in step.coefficients()]  # as arrays, so that nothing compiles again
-    updated = {name: _adamw(weights[name], totals[name], first[name], second[name], *coefficients) for name in weights}
+    updated = {
+        name: _adamw(weights[name], gradients[name], first[name], second[name], *coefficients) for name in weights
+    }
     weights, first, second = ({name: new[index] for name, new in updated.items()} for index in range(3))
     return weights, {name: mx.zeros_like(weight) for name, weight in weights.items()}, first, second
