@@ -58,7 +58,9 @@ def test_attention(precision, rows, length, heads, size, packed, rate):
     starts = mx.array(np.maximum.accumulate(begins * np.arange(length), axis=1).astype(np.int32)) if packed else None
 
     def compute(w, p):
-        weights = ops.AttentionWeights(*(w[name] for name in "qkvo"), w["bias"] if rate else None, heads, 10000.0)
+        weights = ops.AttentionWeights(
+            *(w[name] for name in "qkvo"), size, ops.Rope(1e4), output_bias=w["bias"] if rate else None
+        )
         options = {"layer": 3, "precision": p, "residual": w["residual"], "dropout": dropout(rate)}
         return [ops.attention(w["x"], weights, ops.Rows(rows, starts), **options)]
 
@@ -123,7 +125,8 @@ def test_cross_entropy(precision, tokens, vocab, scored):
         np.where(random.random(tokens) < scored, random.integers(vocab, size=tokens), -1).astype(np.int32)
     )
     tree = random_tree(6, x=(tokens, 23), w=(vocab, 23))
-    assert_kernels_match(lambda w, p: ops.cross_entropy(w["x"], w["w"], targets, mx.array(0.7), p), tree, precision)
+    assert_kernels_match(lambda w, p: [ops.cross_entropy(w["x"], w["w"], targets, mx.array(0.7), p)], tree, precision)
+    assert_kernels_match(lambda w, p: [ops.logprobs(w["x"], w["w"], targets, p)], tree, precision)
 
 
 @pytest.mark.parametrize("flip_a", [False, True])

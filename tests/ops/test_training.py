@@ -45,7 +45,7 @@ def test_the_kernels_refuse_to_give_a_wrong_gradient():
     weight = ops.own(np.eye(3, dtype=np.float32))
 
     def doubled_loss(weights):
-        return 2 * ops.cross_entropy(mx.ones((2, 3)), weights["w"], mx.array([0, 1]), mx.array(1.0), "f32")[0], {}
+        return 2 * ops.cross_entropy(mx.ones((2, 3)), weights["w"], mx.array([0, 1]), mx.array(1.0), "f32"), {}
 
     with ops.use_definitions(False):
         with pytest.raises(RuntimeError, match="only through"):

@@ -34,7 +34,7 @@ def _angles(places: int, size: int, theta: float) -> np.ndarray:
 
 def _stored(cache: Cache) -> np.ndarray:
     if cache.memory is None:
-        shape = cache.layers, 2, cache.heads, cache.capacity, cache.head_dim
+        shape = cache.layers, 2, cache.kv_heads, cache.capacity, cache.head_dim
         dtype = FLOAT32 if cache.precision == "f32" else BF16
         # Mapped in small pages, so that a short sequence takes only the memory that it fills.
         pages = mmap.mmap(-1, int(np.prod(shape)) * dtype.itemsize, mmap.MAP_PRIVATE)
@@ -65,8 +65,8 @@ def attention(
     residual: mx.array,
     dropout: Dropout | None = None,
 ) -> mx.array:
-    (tokens, width), heads, inner = x.shape, weights.heads, shape_of(weights.query)[0]
-    size, dtype = inner // heads, operand_type(precision, tokens)
+    (tokens, width), size, inner = x.shape, weights.head_dim, shape_of(weights.query)[0]
+    heads, dtype = inner // size, operand_type(precision, tokens)
     pair, starts, decoding = 4 // dtype.itemsize, None, False
     if isinstance(sequences, Rows):
         layer, length = 0, tokens // sequences.count
@@ -81,7 +81,7 @@ def attention(
         length = max(held.capacity for held in sequences.caches)
         spans = sequences.spans if isinstance(sequences, _Recorded) else np.array(_cached_spans(sequences))
         decoding = tokens == len(spans)
-    angles, parts = _angles(1 << (length - 1).bit_length(), size, weights.rope_theta), len(spans) * heads
+    angles, parts = _angles(1 << (length - 1).bit_length(), size, weights.rope.theta), len(spans) * heads
     dropped = dropout_words(dropout and dropout.at(0))
 
     def routines() -> tuple[int, ...]:

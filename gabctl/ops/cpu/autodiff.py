@@ -32,6 +32,7 @@ class Trace:
     arena: Arena
     # Outputs by identity, with their memory. Asking MLX for it would be a round trip to its thread.
     known: dict[int, tuple[mx.array, np.ndarray]] = field(default_factory=dict)
+    unconfirmed: int = 0  # losses whose gradients were added in the forward pass, and that MLX has not come back to
 
 
 trace: ContextVar[Trace | None] = ContextVar("trace", default=None)

@@ -51,6 +51,7 @@ def mixture(
     precision: Precision,
     residual: mx.array,
     routing: Routing | None = None,
+    normalize: bool = True,
 ) -> tuple[mx.array, RoutingStats | None]:
     tokens, width = x.shape
     sorted_shape = tokens * choices, width, operand_type(precision, tokens * choices, shape_of(router)[0])

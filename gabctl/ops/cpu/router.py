@@ -3,7 +3,7 @@
 import mlx.core as mx
 import numpy as np
 
-from gabctl.ops.arguments import Routing
+from gabctl.ops.arguments import Routing, expert_capacity
 from gabctl.ops.cpu.autodiff import fresh, memory
 from gabctl.ops.cpu.buffers import stride
 from gabctl.ops.cpu.launch import Kernel, pieces, rows_per_part
@@ -134,8 +134,8 @@ class Routes:
         self.real = None if routing is None or routing.real is None else memory(routing.real).view(np.uint8)
         self.total = tokens if self.real is None else max(int(self.real.sum()), 1)
         capacity = tokens
-        if routing and routing.capacity_factor:  # in float32, as the definition rounds it
-            capacity = int(np.ceil(np.float32(routing.capacity_factor) * (choices * self.total) / count))
+        if routing and routing.capacity_factor:
+            capacity = expert_capacity(routing.capacity_factor, choices * self.total, count)
 
         shape = tokens, count, choices
         _choose(pieces(tokens, _EACH), logits, stride(logits), *shape, self.experts, self.shares, self.log_sums)

@@ -34,15 +34,22 @@ def accumulator(objective: Objective) -> Callable[..., tuple[Tree, Tree]]:
         values, sums = writable(weights), writable(totals)
         trained = {name: Trained(values[name], sums[name]) for name in weights}
 
+        current = Trace(mx.array(0.0), arena)
+
         def traced(anchor: mx.array) -> tuple[mx.array, Tree]:
-            trace.set(Trace(anchor, arena))
+            current.anchor = anchor
+            trace.set(current)
             return objective(trained, *inputs)
 
         try:
-            (_, report), _ = mx.value_and_grad(traced)(mx.array(0.0))
+            (_, report), _ = mx.value_and_grad(traced)(current.anchor)
         finally:
             trace.set(None)
             arena.restart()
+        if current.unconfirmed:
+            raise RuntimeError(
+                "`cross_entropy` must be a term of the loss. To score without a gradient, use `logprobs`"
+            )
         mx.eval(report)
         return {name: mx.array(np.asarray(value)) for name, value in report.items()}, totals  # clear of the arena
 
