@@ -98,7 +98,7 @@ def test_a_private_output_stays_private_when_it_is_replaced(gabctl):
 
 def test_a_terminated_conversion_leaves_nothing_behind(tmp_path):
     program = (
-        "import signal; from gabctl.cli import app; from gabctl.formats import tensor_file\n"
+        "import signal; from gabctl.cli import app; from gabctl.formats.safetensors import tensor_file\n"
         "tensor_file.write_arrays = lambda *_: signal.raise_signal(signal.SIGTERM)\n"
         "app.main()"
     )

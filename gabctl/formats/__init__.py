@@ -1,11 +1,11 @@
 """Model files in and out, and finding them."""
 
-from gabctl.formats.configs import read_config
-from gabctl.formats.converting import convert, target_of
-from gabctl.formats.describing import describe_model
-from gabctl.formats.finding import NoModelError, find_model
+from gabctl.formats.converter import convert, target_of
+from gabctl.formats.families import read_config
 from gabctl.formats.flat import write_flat
-from gabctl.formats.loading import (
+from gabctl.formats.memory_maps import release, row_major
+from gabctl.formats.model_file import ModelFile, Provenance, StoredModel, cast_releasing, expert_part, file_name, parts
+from gabctl.formats.reader import (
     LoadedModel,
     find_vocabulary,
     is_vocabulary_file,
@@ -14,7 +14,7 @@ from gabctl.formats.loading import (
     read_model,
     vocabulary_source,
 )
-from gabctl.formats.memory_maps import release, row_major
-from gabctl.formats.model_file import ModelFile, Provenance, StoredModel, cast_releasing, expert_part, file_name, parts
-from gabctl.formats.safetensors import write_safetensors
-from gabctl.formats.tensor_file import Layout, read_tensors, stream_tensors, write_tensors
+from gabctl.formats.safetensors.model import write_safetensors
+from gabctl.formats.safetensors.tensor_file import Layout, read_tensors, stream_tensors, write_tensors
+from gabctl.formats.sources.model_name import NoModelError, find_model
+from gabctl.formats.summary import describe_model

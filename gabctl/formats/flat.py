@@ -14,7 +14,7 @@ import numpy as np
 from gabctl import ops
 from gabctl.errors import InputError
 from gabctl.files import write_whole
-from gabctl.formats.configs import ForeignModelError, NoConfigError, read_config, read_json
+from gabctl.formats.families import ForeignModelError, NoConfigError, read_config, read_json
 from gabctl.formats.memory_maps import ProgressBar, map_file, no_progress, release, write_arrays
 from gabctl.formats.model_file import Heads, ModelFile, Pieces, RouterPlace, StoredModel, cast_releasing, expert_part
 from gabctl.formats.model_record import Record, parse_record, record_text

@@ -4,7 +4,7 @@ import shutil
 import numpy as np
 
 from gabctl import formats, ops
-from gabctl.formats.safetensors import file_arrays
+from gabctl.formats.safetensors.model import file_arrays
 from gabctl.model import tensors
 from tests.conftest import FIXTURES
 

@@ -7,7 +7,7 @@ import pytest
 
 from gabctl import formats
 from gabctl.errors import InputError
-from gabctl.formats.finding import is_hub_name
+from gabctl.formats.sources.model_name import is_hub_name
 from tests.conftest import command
 from tests.formats.helpers import DENSE, MOE, described, fake_run, published
 

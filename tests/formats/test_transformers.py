@@ -178,7 +178,7 @@ def test_the_model_card_runs_and_has_the_recipe_and_scores_without_private_paths
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_views_in_a_torch_file_are_read_as_torch_reads_them(tmp_path, dtype):
     from gabctl import ops
-    from gabctl.formats.torch_zip import read_torch_zip
+    from gabctl.formats.pytorch import read_torch_zip
 
     whole = torch.arange(24).reshape(4, 6).to(dtype)
     state = {"turned": whole.T, "sliced": whole[1:, 2::2], "freqs_cis": torch.ones(3, dtype=torch.complex64)}

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 def choose_model(name: str | None) -> Path:
     """The weights file of the model named, or of the nearest one."""
     from gabctl.formats import NoModelError, find_model
-    from gabctl.formats.hub import GAB_1B_REPOSITORY
+    from gabctl.formats.sources.hub import GAB_1B_REPOSITORY
 
     try:
         return find_model(name, output.progress)

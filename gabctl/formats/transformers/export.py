@@ -11,11 +11,11 @@ from typing import Any
 from gabctl import ops
 from gabctl.errors import InputError
 from gabctl.files import check_output
-from gabctl.formats.configs import config_fields, read_json
+from gabctl.formats.families import config_fields, read_json
 from gabctl.formats.memory_maps import ProgressBar
 from gabctl.formats.model_file import StoredModel
 from gabctl.formats.model_record import VERSION
-from gabctl.formats.safetensors import write_safetensors
+from gabctl.formats.safetensors.model import write_safetensors
 from gabctl.formats.transformers.card import model_card
 from gabctl.formats.transformers.tokenizer import pad_id, tokenizer_config, tokenizer_json
 from gabctl.runs.folder import MODEL_FILE

@@ -4,7 +4,7 @@ from typing import Any
 
 from gabctl.formats.model_file import ModelFile
 from gabctl.formats.provenance import provenance_of
-from gabctl.formats.safetensors import layouts
+from gabctl.formats.safetensors.model import layouts
 from gabctl.model import ModelConfig, count_parameters, family_of, tensors
 
 

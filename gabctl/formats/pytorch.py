@@ -14,10 +14,10 @@ import numpy as np
 
 from gabctl import ops
 from gabctl.errors import InputError
-from gabctl.formats.configs import config_beside
+from gabctl.formats.families import config_beside
+from gabctl.formats.families.tensor_names import place_tensors
 from gabctl.formats.memory_maps import map_file
 from gabctl.formats.model_file import ModelFile
-from gabctl.formats.tensor_names import place_tensors
 from gabctl.model import ModelConfig
 
 _STORAGES: dict[str, np.dtype] = {

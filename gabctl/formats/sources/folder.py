@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from gabctl.errors import InputError
-from gabctl.formats.safetensors import INDEX_SUFFIX
+from gabctl.formats.safetensors.model import INDEX_SUFFIX
 from gabctl.runs.folder import MODEL_FILE
 
 _WEIGHTS_ENDINGS = (".safetensors", INDEX_SUFFIX, ".weights", ".checkpoint", "pytorch_model.bin")

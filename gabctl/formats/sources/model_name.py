@@ -5,10 +5,10 @@ import os
 from pathlib import Path
 
 from gabctl.errors import InputError
-from gabctl.formats import hub
-from gabctl.formats.choosing import choose_weights
-from gabctl.formats.configs import read_config
+from gabctl.formats.families import read_config
 from gabctl.formats.memory_maps import ProgressBar, no_progress
+from gabctl.formats.sources import hub
+from gabctl.formats.sources.folder import choose_weights
 from gabctl.runs.folder import is_run, run_model
 
 log = logging.getLogger(__name__)

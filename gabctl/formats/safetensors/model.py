@@ -9,12 +9,12 @@ import numpy as np
 
 from gabctl import ops
 from gabctl.errors import InputError
-from gabctl.formats.configs import checked, checkpoint_config, config_beside, parse_json, read_json
+from gabctl.formats.families import checked, checkpoint_config, config_beside, parse_json, read_json
+from gabctl.formats.families.tensor_names import CHECKPOINT_EMBEDDING, place_tensors
 from gabctl.formats.memory_maps import ProgressBar, no_progress
 from gabctl.formats.model_file import ModelFile, StoredModel, cast_releasing, parts
 from gabctl.formats.model_record import Record, parse_record, record_text
-from gabctl.formats.tensor_file import Layout, read_tensors, stream_tensors
-from gabctl.formats.tensor_names import CHECKPOINT_EMBEDDING, place_tensors
+from gabctl.formats.safetensors.tensor_file import Layout, read_tensors, stream_tensors
 from gabctl.model import ModelConfig
 
 INDEX_SUFFIX = ".safetensors.index.json"

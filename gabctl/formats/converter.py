@@ -11,13 +11,13 @@ import numpy as np
 from gabctl import ops
 from gabctl.errors import InputError
 from gabctl.files import check_output
-from gabctl.formats.configs import NoConfigError
+from gabctl.formats.families import NoConfigError
 from gabctl.formats.flat import record_path, write_flat
-from gabctl.formats.loading import open_model_file
 from gabctl.formats.memory_maps import ProgressBar, no_progress, release, row_major
 from gabctl.formats.model_file import ModelFile, RouterPlace, StoredModel
 from gabctl.formats.provenance import provenance_of
-from gabctl.formats.safetensors import file_arrays, write_safetensors
+from gabctl.formats.reader import open_model_file
+from gabctl.formats.safetensors.model import file_arrays, write_safetensors
 from gabctl.formats.transformers.export import check_export_folder, is_export, write_export
 from gabctl.model import family_of
 from gabctl.runs.folder import MODEL_FILE

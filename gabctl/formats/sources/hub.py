@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from gabctl.errors import GabError, InputError
-from gabctl.formats.choosing import choose_weights
-from gabctl.formats.configs import parse_config, read_json
+from gabctl.formats.families import parse_config, read_json
 from gabctl.formats.memory_maps import ProgressBar
-from gabctl.formats.safetensors import INDEX_SUFFIX, shard_names
+from gabctl.formats.safetensors.model import INDEX_SUFFIX, shard_names
+from gabctl.formats.sources.folder import choose_weights
 
 log = logging.getLogger(__name__)
 

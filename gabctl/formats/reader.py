@@ -10,13 +10,13 @@ import numpy as np
 
 from gabctl import ops
 from gabctl.errors import InputError
-from gabctl.formats import hub
-from gabctl.formats.finding import find_model, is_hub_name
 from gabctl.formats.flat import open_flat
 from gabctl.formats.memory_maps import ProgressBar, no_progress, release
 from gabctl.formats.model_file import ModelFile, RouterPlace, StoredModel, cast_releasing, expert_part
-from gabctl.formats.safetensors import INDEX_SUFFIX, open_safetensors
-from gabctl.formats.torch_zip import open_torch_zip
+from gabctl.formats.pytorch import open_torch_zip
+from gabctl.formats.safetensors.model import INDEX_SUFFIX, open_safetensors
+from gabctl.formats.sources import hub
+from gabctl.formats.sources.model_name import find_model, is_hub_name
 from gabctl.model import ModelConfig, Transformer, tensors
 from gabctl.tokenizer import Vocabulary, read_vocabulary
 

@@ -1,0 +1,1 @@
+"""The safetensors container, and the models that are kept in it."""
