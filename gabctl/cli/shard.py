@@ -1,12 +1,16 @@
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from gabctl.cli import output
 from gabctl.cli.options import ForceFlag, JsonFlag, QuietFlag, ThreadsOption
-from gabctl.cli.options.corpus import FieldOption, InputsArgument, RoleOption, SkipBadFlag, VocabularyOption
+from gabctl.cli.options.corpus import InputsArgument, VocabularyOption, corpus_flags
 from gabctl.errors import InputError
+
+if TYPE_CHECKING:
+    from gabctl.data import Reading
 
 EXAMPLES = {
     "shard": "gabctl shard corpus/ -v vocab.json -o data/pretrain\n"
@@ -16,6 +20,7 @@ EXAMPLES = {
 _VAL_FRACTION = 0.01
 
 
+@corpus_flags
 def shard(
     inputs: InputsArgument,
     vocab: VocabularyOption,
@@ -27,19 +32,17 @@ def shard(
     val: Annotated[
         list[str] | None, typer.Option(metavar="INPUT", help="Hold this out, in place of a share. May be repeated.")
     ] = None,
-    field: FieldOption = None,
-    role: RoleOption = None,
-    skip_bad: SkipBadFlag = False,
+    *,
+    reading: "Reading",
     force: ForceFlag = False,
     as_json: JsonFlag = False,
     threads: ThreadsOption = None,
     quiet: QuietFlag = False,
 ) -> None:
     """Tokenize a corpus into Arrow shards, with a held-out split. Run it again to resume."""
-    from gabctl.data import Reading, parse_roles
-    from gabctl.data.corpus.reader import stored_bytes
+    from gabctl.data.corpus.pipeline import stored_bytes
     from gabctl.data.corpus.sources import find_sources
-    from gabctl.data.shards.writer import Job, write_shards
+    from gabctl.data.shards.writer import ShardPlan, write_shards
     from gabctl.formats import find_vocabulary
 
     if val and val_fraction is not None:
@@ -47,9 +50,9 @@ def shard(
     fraction = _VAL_FRACTION if val_fraction is None else val_fraction
     if not 0 <= fraction < 1:
         raise InputError(f"--val-fraction is {fraction:g}, but must be at least 0 and below 1. For 5%, give 0.05.")
-    reading = Reading(chat, field, parse_roles(role), skip_bad)
+    reading = replace(reading, chat=chat)
     vocabulary = find_vocabulary(vocab, output.progress)
-    job = Job(find_sources(inputs), vocabulary, reading, 0 if val else fraction, find_sources(val or ()))
-    with output.progress("Sharding", stored_bytes(job.sources), "B") as advance:
-        manifest = write_shards(job, out, force=force, advance=advance)
+    plan = ShardPlan(find_sources(inputs), vocabulary, reading, 0 if val else fraction, find_sources(val or ()))
+    with output.progress("Sharding", stored_bytes(plan.sources), "B") as advance:
+        manifest = write_shards(plan, out, force=force, advance=advance)
     output.show({"output": str(out), **manifest.counts()}, as_json)

@@ -1,15 +1,19 @@
 import re
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from gabctl.cli import output
 from gabctl.cli.options import ForceFlag, JsonFlag, QuietFlag, ThreadsOption
-from gabctl.cli.options.corpus import FieldOption, InputsArgument, RoleOption, SkipBadFlag
+from gabctl.cli.options.corpus import InputsArgument, corpus_flags
 from gabctl.errors import InputError
 from gabctl.files import check_output, write_whole
+
+if TYPE_CHECKING:
+    from gabctl.data import Reading
 
 EXAMPLES = {"train-bpe": "gabctl train-bpe corpus/ -o vocab.json --vocab-size 20000"}
 
@@ -24,6 +28,7 @@ def _parse_size(text: str) -> int:
     return size
 
 
+@corpus_flags
 def train_bpe(
     inputs: InputsArgument,
     out: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The vocabulary to write.")] = Path(
@@ -44,18 +49,16 @@ def train_bpe(
     chat: Annotated[
         bool, typer.Option("--chat", help="Read conversations, even from records that also have a text field.")
     ] = False,
-    field: FieldOption = None,
-    role: RoleOption = None,
-    skip_bad: SkipBadFlag = False,
+    *,
+    reading: "Reading",
     force: ForceFlag = False,
     as_json: JsonFlag = False,
     threads: ThreadsOption = None,
     quiet: QuietFlag = False,
 ) -> None:
     """Learn a vocabulary from documents or conversations."""
-    from gabctl.data import Reading, parse_roles
     from gabctl.data.corpus.piece_counts import Sample, count_pieces, learn_characters
-    from gabctl.data.corpus.reader import Corpus, stored_bytes
+    from gabctl.data.corpus.pipeline import Corpus, stored_bytes
     from gabctl.data.corpus.sources import find_sources, rereadable
     from gabctl.tokenizer import Vocabulary
     from gabctl.tokenizer.gab import training
@@ -68,7 +71,7 @@ def train_bpe(
     if out.is_dir():
         raise InputError(f"{out} is a folder. Name the file to write, such as {out / 'vocab.json'}.")
     check_output(out, force=force, inputs=[source.path for source in sources if source.path])
-    reading = Reading(chat or None, field, parse_roles(role), skip_bad)
+    reading = replace(reading, chat=chat or None)
 
     vocabulary: Vocabulary
     with rereadable(sources) if max_bytes else nullcontext(sources) as sources:

@@ -6,10 +6,8 @@ import pyarrow as pa
 import pytest
 
 from gabctl.data import describe_shards, open_shards
-from gabctl.data.corpus import reader as corpus
-from gabctl.data.corpus import text_files
-from gabctl.data.shards import folder as shards
-from gabctl.data.shards import writer as sharding
+from gabctl.data.corpus import pipeline, text_files
+from gabctl.data.shards import writer
 from gabctl.errors import InputError
 from gabctl.tokenizer import read_vocabulary
 from tests.conftest import FIXTURES
@@ -22,8 +20,8 @@ STORED = Path(__file__).parent / "shards-v1"
 
 @pytest.fixture
 def small_files(monkeypatch):
-    monkeypatch.setattr(sharding, "SHARD_TOKENS", 9000)
-    for module in (corpus, text_files):
+    monkeypatch.setattr(writer, "SHARD_TOKENS", 9000)
+    for module in (pipeline, text_files):
         monkeypatch.setattr(module, "BLOCK_BYTES", 4096)
 
 
@@ -44,10 +42,11 @@ def test_any_number_of_threads_gives_the_same_bytes(gabctl, small_files):
 
 
 def test_pyarrow_and_datasets_open_the_files(gabctl, tmp_path):
+    import datasets
+
     ids, scored = shard(gabctl, "-", "--chat", stdin=CHATS).train[3]
     expected = {"input_ids": ids.tolist(), "scored": scored.tolist()}
     assert pa.ipc.open_file("out/train-00000.arrow").read_all().to_pylist()[3] == expected
-    datasets = pytest.importorskip("datasets", reason="Hugging Face datasets is not installed")
     loaded = datasets.load_dataset("./out", cache_dir=str(tmp_path / "cache"))
     assert loaded["train"][3] == expected
     assert len(loaded["validation"]) == 1
@@ -94,7 +93,7 @@ def test_what_val_names_is_held_out_and_left_out_of_training(gabctl):
 @pytest.mark.parametrize("changed", [False, True])
 def test_an_interrupted_run_goes_on_unless_its_input_changed(gabctl, small_files, monkeypatch, flags, changed):
     inputs = write_documents("b.jsonl", DOCUMENTS[:20]), write_documents("a.jsonl", DOCUMENTS), *flags
-    write, written = shards.write_shard, []
+    write, written = writer.write_shard, []
 
     def interrupt_once(path, *columns):
         written.append(path.name)
@@ -102,7 +101,7 @@ def test_an_interrupted_run_goes_on_unless_its_input_changed(gabctl, small_files
             raise KeyboardInterrupt
         write(path, *columns)
 
-    monkeypatch.setattr(shards, "write_shard", interrupt_once)
+    monkeypatch.setattr(writer, "write_shard", interrupt_once)
     shard(gabctl, *inputs, status=130)
     assert not Path("out").exists()
     with pytest.raises(InputError, match="unfinished"):

@@ -1,7 +1,7 @@
 """Batches from shard folders: shuffled by a seed, mixed in given shares, and found from one number.
 
 Each folder is cut into blocks of equal length, and every pass takes them in another order. The folders' blocks take
-turns in one endless stream. Nothing is stored per block or carried between steps, so a place in that stream is all
+turns in one endless stream. Nothing is stored per block or carried between steps, so a position in that stream is all
 the state there is, and a corpus of any size takes the same memory.
 """
 
@@ -36,7 +36,7 @@ def shuffled(index: int, count: int, key: int) -> int:
             return index
 
 
-def spread(count: int, most: int) -> list[int]:
+def evenly_spaced(count: int, most: int) -> list[int]:
     """All of `count` indices, or `most` of them, evenly spaced."""
     return [index * count // min(count, most) for index in range(min(count, most))]
 
@@ -75,7 +75,7 @@ class Blocks(Protocol):
 
 
 class TextBlocks:
-    """The token stream as a ring, cut at other places in every pass."""
+    """The token stream as a ring, cut at other positions in every pass."""
 
     def __init__(self, split: Split, length: int) -> None:
         self._split, self._length = split, length
@@ -91,7 +91,7 @@ class TextBlocks:
 
     def sample(self, context: int, most_tokens: int) -> list[Row]:
         rows = []
-        for window in spread(-(-self.tokens // context), max(1, most_tokens // context)):
+        for window in evenly_spaced(-(-self.tokens // context), max(1, most_tokens // context)):
             ids = self._split.read(window * context, context + 1)
             padding = 0, context + 1 - len(ids)
             rows.append(Row(np.pad(ids[:-1], padding), np.pad(ids[1:], padding, constant_values=-1)))
@@ -99,7 +99,7 @@ class TextBlocks:
 
 
 @dataclass(frozen=True)
-class Part:
+class Dataset:
     """One shard folder of a mix."""
 
     name: str
@@ -111,25 +111,29 @@ class Part:
         return micro_batches(self.val.sample(context, most_tokens), micro_tokens)
 
 
-class Feed:
-    """The stream of blocks of `length` tokens. The parts' shares add up to 1."""
+Part = Dataset
 
-    def __init__(self, parts: Sequence[Part], length: int, seed: int) -> None:
-        self.parts, self._length, self._seed = parts, length, seed
-        self.tokens = sum(part.train.tokens for part in parts)
+
+class Feed:
+    """The stream of blocks of `length` tokens. The datasets' shares add up to 1."""
+
+    def __init__(self, datasets: Sequence[Dataset], length: int, seed: int) -> None:
+        self.datasets, self._length, self._seed = datasets, length, seed
+        self.tokens = sum(dataset.train.tokens for dataset in datasets)
+        self.parts = datasets
 
     def _block(self, index: int) -> Row:
-        # Each part takes its share, evenly spaced, of the places that those before it have left.
+        # Each dataset takes its share, evenly spaced, of the turns that those before it have left.
         left = Fraction(1)
-        for number, part in enumerate(self.parts):
-            share = part.share / left
+        for number, dataset in enumerate(self.datasets):
+            share = dataset.share / left
             taken = int(index * share)
             if int((index + 1) * share) > taken:
-                epoch, place = divmod(taken, part.train.count)
+                epoch, turn = divmod(taken, dataset.train.count)
                 key = _hash(self._seed, number, epoch)
-                return part.train.block(shuffled(place, part.train.count, key), key)
-            index, left = index - taken, left - part.share
-        raise AssertionError("the last part takes every place that is left")
+                return dataset.train.block(shuffled(turn, dataset.train.count, key), key)
+            index, left = index - taken, left - dataset.share
+        raise AssertionError("the last dataset takes every turn that is left")
 
     def _rows(self, position: int, count: int, context: int) -> Iterator[Row]:
         first, offset = divmod(position, self._length)
@@ -139,6 +143,6 @@ class Feed:
             yield Row(*(column[start : start + context] for column in columns))
 
     def take(self, position: int, rows: int, context: int, micro_tokens: int) -> tuple[list[Batch], int]:
-        """One step's micro-batches from this place in the stream, and the place after them."""
+        """One step's micro-batches from this position in the stream, and the position after them."""
         position += -position % context  # so that rows do not straddle blocks after the context has grown
         return micro_batches(list(self._rows(position, rows, context)), micro_tokens), position + rows * context

@@ -4,7 +4,7 @@ from bisect import bisect_left, insort
 
 import numpy as np
 
-from gabctl.data.batches.feed import Row, spread
+from gabctl.data.batches.feed import Row, evenly_spaced
 from gabctl.data.shards.folder import Split
 
 _OPEN_ROWS = 64  # how many rows wait for a conversation that fits them; more saves little padding
@@ -20,9 +20,9 @@ def _pack(sizes: np.ndarray, length: int) -> np.ndarray:
     """The row of each item: the fullest open one that has room for it."""
     rows, open_rows, count = np.empty(len(sizes), np.int32), list[tuple[int, int]](), 0
     for item, size in enumerate(sizes.tolist()):
-        place = bisect_left(open_rows, (size, 0))
-        if place < len(open_rows):
-            room, row = open_rows.pop(place)
+        fullest = bisect_left(open_rows, (size, 0))
+        if fullest < len(open_rows):
+            room, row = open_rows.pop(fullest)
         else:
             room, row, count = length, count, count + 1
             del open_rows[: len(open_rows) // _OPEN_ROWS]
@@ -37,7 +37,7 @@ class ChatBlocks:
     def __init__(self, split: Split, length: int, seed: int) -> None:
         self._split, self._length = split, length
         self._lengths = lengths = split.lengths()
-        # A conversation's last id is only a target, so it takes no place in the row.
+        # A conversation's last id is only a target, so it takes no position in the row.
         long = np.flatnonzero(lengths > length + 1)
         for index in long.tolist():
             lengths[index] = _fitting_length(self._read(index)[1], length + 1)
@@ -67,4 +67,4 @@ class ChatBlocks:
         return Row(ids, targets, starts, np.arange(self._length) < end)
 
     def sample(self, context: int, most_tokens: int) -> list[Row]:
-        return [self.block(index) for index in spread(self.count, max(1, most_tokens // self._length))]
+        return [self.block(index) for index in evenly_spaced(self.count, max(1, most_tokens // self._length))]

@@ -9,7 +9,7 @@ import numpy as np
 
 from gabctl.data.corpus.records import Reading
 from gabctl.data.corpus.sources import find_sources
-from gabctl.data.corpus.thread_pool import Workers
+from gabctl.data.corpus.thread_pool import ThreadPool
 from gabctl.data.shards.folder import Document
 from gabctl.tokenizer import Vocabulary
 from gabctl.tokenizer.chat import Message, parse_rendered
@@ -17,11 +17,11 @@ from gabctl.tokenizer.gab.splitting import Rules, make_rules
 from gabctl.tokenizer.texts import CLOSES
 
 if TYPE_CHECKING:
-    from gabctl.data.corpus.reader import Corpus
+    from gabctl.data.corpus.pipeline import Corpus
 
 
 def _open_corpus(inputs: Sequence[str | Path], reading: Reading, rules: Rules) -> "Corpus":
-    from gabctl.data.corpus.reader import Corpus  # it loads Numba, which this package's other users do without
+    from gabctl.data.corpus.pipeline import Corpus  # it loads Numba, which this package's other users do without
 
     return Corpus(find_sources(inputs), reading, rules)
 
@@ -32,8 +32,8 @@ def read_documents(
     """The ids of every document or conversation, with nothing added."""
     corpus = _open_corpus(inputs, reading or Reading(), vocabulary.rules)
     sections: list[np.ndarray] = []
-    with Workers() as workers:
-        for batch in corpus.batches(workers):
+    with ThreadPool() as pool:
+        for batch in corpus.batches(pool):
             ids, offsets, scored, _ = corpus.encode(batch.rows, vocabulary, separate=False)
             for begin, end, flags in zip(offsets[:-1], offsets[1:], batch.rows.flags, strict=True):
                 sections.append(ids[begin:end])
@@ -47,6 +47,6 @@ def read_documents(
 def read_conversations(inputs: Sequence[str | Path], reading: Reading | None = None) -> Iterator[list[Message]]:
     """The turns of every conversation, as the chat template arranges them."""
     corpus = _open_corpus(inputs, replace(reading or Reading(), chat=True), make_rules())
-    with Workers() as workers:
-        for batch in corpus.batches(workers):
+    with ThreadPool() as pool:
+        for batch in corpus.batches(pool):
             yield from map(parse_rendered, batch.rows)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gabctl.data.corpus.reader import Corpus, reporting
-from gabctl.data.corpus.thread_pool import Workers
+from gabctl.data.corpus.pipeline import Corpus, reporting
+from gabctl.data.corpus.thread_pool import ThreadPool
 from gabctl.tokenizer.gab.counting import PieceCounts
 from gabctl.tokenizer.gab.splitting import Rules
 from gabctl.tokenizer.texts import Texts
@@ -26,12 +26,12 @@ class Sample:
     text_bytes: int = 0
     skipped: int = 0
 
-    def rows(self, workers: Workers) -> Iterator[Texts]:
+    def rows(self, pool: ThreadPool) -> Iterator[Texts]:
         share = 1.0
         if self.max_bytes:
-            share = self.max_bytes / sum(batch.size for batch in reporting(self.corpus.batches(workers), self.advance))
+            share = self.max_bytes / sum(batch.size for batch in reporting(self.corpus.batches(pool), self.advance))
         passed = 0
-        for batch in reporting(self.corpus.batches(workers), self.advance):
+        for batch in reporting(self.corpus.batches(pool), self.advance):
             rows = batch.rows
             if self.max_bytes and share < 1:
                 # Multiples of the golden ratio spread evenly over any stretch, and fall in with no period.
@@ -49,8 +49,8 @@ def count_pieces(sample: Sample, rules: Rules) -> PieceCounts:
     def count(rows: Texts) -> None:
         by_thread.setdefault(threading.get_ident(), PieceCounts(rules)).add(rows)
 
-    with Workers() as workers:
-        for _ in workers.in_order(count, sample.rows(workers), lambda rows: len(rows.text)):
+    with ThreadPool() as pool:
+        for _ in pool.in_order(count, sample.rows(pool), lambda rows: len(rows.text)):
             pass
     total = by_thread.popitem()[1]
     while by_thread:
@@ -61,8 +61,8 @@ def count_pieces(sample: Sample, rules: Rules) -> PieceCounts:
 def learn_characters(sample: Sample, size: int | None) -> Characters:
     """The corpus's characters, or its `size` commonest, in order. A newline is always one: it stands for the rest."""
     counts = np.zeros(0x110000, np.int64)
-    with Workers() as workers:
-        for rows in sample.rows(workers):
+    with ThreadPool() as pool:
+        for rows in sample.rows(pool):
             found = np.bincount(code_points(b"".join(rows).decode(errors="ignore")))  # ignoring chat's stand-ins
             counts[: len(found)] += found
     counts[ord("\n")] = counts.max() + 1

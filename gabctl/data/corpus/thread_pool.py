@@ -15,7 +15,7 @@ _MOST_THREADS = 8
 _MOST_BYTES_AHEAD = 20 << 20
 
 
-class Workers(ThreadPoolExecutor):
+class ThreadPool(ThreadPoolExecutor):
     def __init__(self) -> None:
         self._count = min(threads.count(), _MOST_THREADS)
         super().__init__(self._count)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from gabctl.errors import InputError
+from gabctl.errors import InputError, check_version
 from gabctl.files import write_whole
 from gabctl.tokenizer import Vocabulary, read_vocabulary
 
@@ -228,8 +228,7 @@ def read_manifest(folder: Path) -> Manifest:
             raise InputError(f"{folder} is unfinished. Run the same gabctl shard command again to complete it.")
         cause = f"is not a shard folder: it has no readable {MANIFEST}" if folder.exists() else "does not exist"
         raise InputError(f"{folder} {cause}. Make shards with: gabctl shard INPUT -v VOCAB -o DIR")
-    if header.version > VERSION:
-        raise InputError(f"{folder} holds shards of version {header.version}, newer than {VERSION}. Upgrade gabctl.")
+    check_version(folder, header.version, VERSION)
     try:
         return msgspec.json.decode((folder / MANIFEST).read_text("utf-8-sig"), type=Manifest)
     except msgspec.ValidationError as error:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import msgspec
 import numpy as np
 
-from gabctl.data.corpus.reader import Batch
+from gabctl.data.corpus.pipeline import TextBatch
 from gabctl.data.corpus.sections import LONGEST_WHOLE, row_keys
 from gabctl.tokenizer import Vocabulary
 from gabctl.tokenizer.texts import CLOSES, MARKED, Texts
@@ -46,7 +46,7 @@ def _tail_start(rows: Texts, row: int, vocabulary: Vocabulary) -> int:
     return end - sum(map(len, pieces[max(int(len(pieces) * (1 - _TAIL_SHARE)), 1) :]))
 
 
-def choose_hold_out(batches: Iterator[Batch], fraction: float, chat: bool) -> tuple[HoldOut, Iterator[Batch]]:
+def choose_hold_out(batches: Iterator[TextBatch], fraction: float, chat: bool) -> tuple[HoldOut, Iterator[TextBatch]]:
     """Hold out about `fraction` of the rows. Returns the batches again, since it reads until both sides have a row.
 
     A corpus so small that one side stays empty gives up the row that a larger fraction would take first.
@@ -54,7 +54,7 @@ def choose_hold_out(batches: Iterator[Batch], fraction: float, chat: bool) -> tu
     threshold = int(fraction * 2**64)
     if not threshold:
         return HoldOut(), batches
-    seen: list[Batch] = []
+    seen: list[TextBatch] = []
     keys = np.empty(0, np.uint64)
     for batch in batches:
         seen.append(batch)
@@ -70,7 +70,7 @@ def choose_hold_out(batches: Iterator[Batch], fraction: float, chat: bool) -> tu
     return HoldOut(0, int(keys.min()), not chat and bool(share > max(_LARGEST_SHARE, fraction))), iter(seen)
 
 
-def _replay(seen: list[Batch], rest: Iterator[Batch]) -> Iterator[Batch]:
+def _replay(seen: list[TextBatch], rest: Iterator[TextBatch]) -> Iterator[TextBatch]:
     while seen:
         yield seen.pop(0)
     yield from rest

@@ -16,13 +16,23 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from gabctl import __version__
-from gabctl.data.corpus.reader import Batch, Corpus, Encoded, Place, reporting
+from gabctl.data.corpus.pipeline import Corpus, Cursor, Encoded, TextBatch, reporting
 from gabctl.data.corpus.records import Reading
 from gabctl.data.corpus.sections import row_keys
 from gabctl.data.corpus.sources import Source
-from gabctl.data.corpus.thread_pool import Workers
-from gabctl.data.shards import folder as shards
-from gabctl.data.shards.folder import Manifest, ShardFile, SourceFile
+from gabctl.data.corpus.thread_pool import ThreadPool
+from gabctl.data.shards.folder import (
+    FORMAT,
+    MANIFEST,
+    VERSION,
+    VOCABULARY,
+    Manifest,
+    ShardFile,
+    SourceFile,
+    is_shard_folder,
+    staging_folder,
+    write_shard,
+)
 from gabctl.data.shards.holdout import HoldOut, choose_hold_out
 from gabctl.errors import InputError
 from gabctl.files import sync_folder, write_whole
@@ -33,12 +43,12 @@ log = logging.getLogger(__name__)
 
 SHARD_TOKENS = 1 << 23
 _SPLITS = "train", "val"
-_PROGRESS, _LOCK = "progress.json", "lock"
+_JOURNAL, _LOCK = "progress.json", "lock"
 _SHARD_NAME = re.compile(r"(train|val)-\d{5,}\.arrow")
 
 
 @dataclass(frozen=True)
-class Job:
+class ShardPlan:
     sources: Sequence[Source]
     vocabulary: Vocabulary
     reading: Reading = field(default_factory=Reading)
@@ -55,12 +65,12 @@ class Job:
         return hashlib.sha256(ascii(described).encode()).hexdigest()
 
 
-class _Progress(msgspec.Struct):
+class _Journal(msgspec.Struct):
     """All that is needed to go on after the last files that were written."""
 
-    job: str | None
-    version: int = shards.VERSION
-    place: Place | None = None
+    plan: str | None
+    version: int = VERSION
+    cursor: Cursor | None = None
     hold_out: HoldOut = msgspec.field(default_factory=HoldOut)
     documents: int = 0
     skipped: int = 0
@@ -73,24 +83,24 @@ def _write_parts(path: Path, parts: list[Encoded]) -> ShardFile:
     offsets = np.cumsum(np.concatenate([[0], *(np.diff(part.offsets) for part in parts)]))
     masks = [part.scored for part in parts if part.scored is not None]
     scored = np.concatenate(masks) if masks else None
-    shards.write_shard(path, ids, offsets, scored)
+    write_shard(path, ids, offsets, scored)
     scored_tokens = len(ids) if scored is None else int(np.count_nonzero(scored))
     text_bytes = sum(part.text_bytes for part in parts)
     return ShardFile(path.name, len(offsets) - 1, len(ids), scored_tokens, text_bytes, zlib.crc32(ids.data))
 
 
 class _Writer(ThreadPoolExecutor):
-    """Gathers tokens, and writes each shard and then the progress while the next is being encoded."""
+    """Gathers tokens, and writes each shard and then the journal while the next is being encoded."""
 
-    def __init__(self, staging: Path, progress: _Progress) -> None:
+    def __init__(self, staging: Path, journal: _Journal) -> None:
         super().__init__(1)
-        self._staging, self.progress = staging, progress
+        self._staging, self.journal = staging, journal
         self._parts: dict[str, list[Encoded]] = {split: [] for split in _SPLITS}
         self._tokens = 0
         self._writing: Future[None] | None = None
 
     def add(self, **parts: Encoded) -> None:
-        """`progress` must already count these."""
+        """`journal` must already count these."""
         for split, part in parts.items():
             self._parts[split] += [part] if len(part.ids) else []
             self._tokens += len(part.ids)
@@ -99,109 +109,107 @@ class _Writer(ThreadPoolExecutor):
 
     def flush(self) -> None:
         self.wait()
-        self._writing = self.submit(self._write, self._parts, msgspec.structs.replace(self.progress))
+        self._writing = self.submit(self._write, self._parts, msgspec.structs.replace(self.journal))
         self._parts, self._tokens = {split: [] for split in _SPLITS}, 0
 
     def wait(self) -> None:
         if self._writing:
             self._writing.result()
 
-    def _write(self, parts: dict[str, list[Encoded]], progress: _Progress) -> None:
-        for split, files in progress.files.items():
+    def _write(self, parts: dict[str, list[Encoded]], journal: _Journal) -> None:
+        for split, files in journal.files.items():
             if parts[split]:
                 files.append(_write_parts(self._staging / f"{split}-{len(files):05}.arrow", parts[split]))
-        if progress.job and progress.place:
-            with write_whole(self._staging / _PROGRESS, sync=False) as file:
-                file.write(msgspec.json.encode(progress))
+        if journal.plan and journal.cursor:
+            with write_whole(self._staging / _JOURNAL, sync=False) as file:
+                file.write(msgspec.json.encode(journal))
 
 
-def _earlier_progress(staging: Path, job: Job) -> _Progress | None:
+def _earlier_journal(staging: Path, plan: ShardPlan) -> _Journal | None:
     with suppress(FileNotFoundError, msgspec.DecodeError):
-        progress = msgspec.json.decode((staging / _PROGRESS).read_bytes(), type=_Progress)
-        intact = all((staging / file.name).exists() for files in progress.files.values() for file in files)
-        if progress.job == job.identity and intact and (job.reading.skip_bad or not progress.skipped):
-            return progress
+        journal = msgspec.json.decode((staging / _JOURNAL).read_bytes(), type=_Journal)
+        intact = all((staging / file.name).exists() for files in journal.files.values() for file in files)
+        if journal.plan == plan.identity and intact and (plan.reading.skip_bad or not journal.skipped):
+            return journal
         log.info("The inputs or settings differ from those of the unfinished run, so this one starts again.")
-    (staging / _PROGRESS).unlink(missing_ok=True)
+    (staging / _JOURNAL).unlink(missing_ok=True)
     return None
 
 
-def _count(progress: _Progress, batch: Batch) -> None:
-    progress.documents += int(np.count_nonzero(batch.rows.flags & CLOSES))
-    progress.skipped += batch.skipped
+def _count(journal: _Journal, batch: TextBatch) -> None:
+    journal.documents += int(np.count_nonzero(batch.rows.flags & CLOSES))
+    journal.skipped += batch.skipped
 
 
-def _shard_held_out(job: Job, workers: Workers, writer: _Writer) -> np.ndarray:
+def _shard_held_out(plan: ShardPlan, pool: ThreadPool, writer: _Writer) -> np.ndarray:
     """Write the rows of `--val`, unless an earlier run did, and return their keys in order."""
-    corpus = Corpus(job.val_sources, job.reading, job.vocabulary.rules)
-    written = writer.progress.place is not None
+    corpus = Corpus(plan.val_sources, plan.reading, plan.vocabulary.rules)
+    written = writer.journal.cursor is not None
     keys = []
-    for batch in corpus.batches(workers):
+    for batch in corpus.batches(pool):
         keys.append(row_keys(batch.rows))
         if not written:
-            _count(writer.progress, batch)
-            writer.add(val=corpus.encode(batch.rows, job.vocabulary, separate=True))
+            _count(writer.journal, batch)
+            writer.add(val=corpus.encode(batch.rows, plan.vocabulary, separate=True))
     return np.unique(np.concatenate(keys))
 
 
-def _shard(job: Job, workers: Workers, writer: _Writer, advance: Callable[[int], object]) -> None:
-    progress, vocabulary = writer.progress, job.vocabulary
-    held_keys = _shard_held_out(job, workers, writer) if job.val_sources else None
-    corpus = Corpus(job.sources, job.reading, vocabulary.rules)
-    batches = corpus.batches(workers, progress.place)
-    if progress.place is None and held_keys is None:
-        progress.hold_out, batches = choose_hold_out(batches, job.val_fraction, bool(job.reading.chat))
+def _shard(plan: ShardPlan, pool: ThreadPool, writer: _Writer, advance: Callable[[int], object]) -> None:
+    journal, vocabulary = writer.journal, plan.vocabulary
+    held_keys = _shard_held_out(plan, pool, writer) if plan.val_sources else None
+    corpus = Corpus(plan.sources, plan.reading, vocabulary.rules)
+    batches = corpus.batches(pool, journal.cursor)
+    if journal.cursor is None and held_keys is None:
+        journal.hold_out, batches = choose_hold_out(batches, plan.val_fraction, bool(plan.reading.chat))
 
-    def encode(batch: Batch) -> tuple[Batch, int, Encoded, Encoded]:
+    def encode(batch: TextBatch) -> tuple[TextBatch, int, Encoded, Encoded]:
         rows = batch.rows
         if held_keys is not None:
             keys = row_keys(rows)
             rows = rows.take(held_keys.take(np.searchsorted(held_keys, keys), mode="clip") != keys)
         train, val = (
-            corpus.encode(side, vocabulary, separate=True) for side in progress.hold_out.divide(rows, vocabulary)
+            corpus.encode(side, vocabulary, separate=True) for side in journal.hold_out.divide(rows, vocabulary)
         )
-        return Batch(rows, batch.skipped, batch.place), len(batch.rows) - len(rows), train, val
+        return TextBatch(rows, batch.skipped, batch.cursor), len(batch.rows) - len(rows), train, val
 
-    for batch, duplicates, train, val in workers.in_order(
-        encode, reporting(batches, advance), lambda batch: batch.size
-    ):
-        _count(progress, batch)
-        progress.duplicates += duplicates
-        progress.place = batch.place
+    for batch, duplicates, train, val in pool.in_order(encode, reporting(batches, advance), lambda batch: batch.size):
+        _count(journal, batch)
+        journal.duplicates += duplicates
+        journal.cursor = batch.cursor
         writer.add(train=train, val=val)
     writer.flush()
     writer.wait()
-    if not progress.files["train"]:
+    if not journal.files["train"]:
         raise InputError(f"{corpus.name}: every document is held out, so none is left to train on. Hold out less.")
 
 
 def _own_files(folder: Path) -> list[Path]:
     """The files in a folder that have the names which gabctl gives, the manifest first."""
-    named = [path for name in (shards.MANIFEST, shards.VOCABULARY) if (path := folder / name).exists()]
+    named = [path for name in (MANIFEST, VOCABULARY) if (path := folder / name).exists()]
     return named + [path for path in folder.glob("*.arrow") if _SHARD_NAME.fullmatch(path.name)]
 
 
-def _check_folder(folder: Path, job: Job, force: bool) -> None:
+def _check_folder(folder: Path, plan: ShardPlan, force: bool) -> None:
     if not folder.exists():
         return
     if not folder.is_dir():
         raise InputError(f"{folder} is a file, and shards need a folder. Choose another output.")
-    inputs = {source.path.resolve() for source in (*job.sources, *job.val_sources) if source.path}
-    ours = shards.is_shard_folder(folder) or (shards.staging_folder(folder) / shards.MANIFEST).exists()
+    inputs = {source.path.resolve() for source in (*plan.sources, *plan.val_sources) if source.path}
+    ours = is_shard_folder(folder) or (staging_folder(folder) / MANIFEST).exists()
     for path in _own_files(folder):
         if path.resolve() in inputs:
             raise InputError(f"{path} is also an input, and writing would destroy it. Choose another output.")
-        if not ours and not (path.name == shards.VOCABULARY and path.read_bytes() == job.vocabulary.to_json().encode()):
+        if not ours and not (path.name == VOCABULARY and path.read_bytes() == plan.vocabulary.to_json().encode()):
             raise InputError(f"{path} is in the way, and is not from gabctl shard. Choose another output.")
-    if not force and any(path.name != shards.staging_folder(folder).name for path in folder.iterdir()):
+    if not force and any(path.name != staging_folder(folder).name for path in folder.iterdir()):
         raise InputError(f"{folder} already exists. Choose another output, or pass --force to replace its shards.")
 
 
 def _publish(staging: Path, folder: Path, manifest: Manifest, vocabulary: Vocabulary) -> None:
     """Move the finished files into place. The folder is a corpus only while it has a manifest, so that goes last."""
     described = {
-        shards.VOCABULARY: vocabulary.to_json().encode(),
-        shards.MANIFEST: msgspec.json.format(msgspec.json.encode(manifest)) + b"\n",
+        VOCABULARY: vocabulary.to_json().encode(),
+        MANIFEST: msgspec.json.format(msgspec.json.encode(manifest)) + b"\n",
     }
     for name, content in described.items():
         with write_whole(staging / name) as file:
@@ -223,7 +231,7 @@ def _publish(staging: Path, folder: Path, manifest: Manifest, vocabulary: Vocabu
 @contextmanager
 def _staged(folder: Path) -> Iterator[Path]:
     """The staging folder, for this process alone. It stays only if it holds work to go on from."""
-    staging = shards.staging_folder(folder)
+    staging = staging_folder(folder)
     staging.mkdir(parents=True, exist_ok=True)
     try:
         lock = FileLock(staging / _LOCK).acquire(timeout=0)
@@ -233,39 +241,39 @@ def _staged(folder: Path) -> Iterator[Path]:
         try:
             yield staging
         finally:
-            if not any((staging / name).exists() for name in (_PROGRESS, shards.MANIFEST)):
+            if not any((staging / name).exists() for name in (_JOURNAL, MANIFEST)):
                 shutil.rmtree(staging, ignore_errors=True)
 
 
 def write_shards(
-    job: Job, folder: Path, *, force: bool = False, advance: Callable[[int], object] = lambda stored_bytes: None
+    plan: ShardPlan, folder: Path, *, force: bool = False, advance: Callable[[int], object] = lambda stored_bytes: None
 ) -> Manifest:
-    """Shard a corpus into `folder`, going on from where an interrupted run of the same job stopped."""
-    _check_folder(folder, job, force)
+    """Shard a corpus into `folder`, going on from where an interrupted run of the same plan stopped."""
+    _check_folder(folder, plan, force)
     with _staged(folder) as staging:
-        progress = _earlier_progress(staging, job) or _Progress(job.identity)
-        if progress.place:
-            log.info(f"Resuming an interrupted run, after {progress.place.stored / 1e6:,.0f} MB of input.")
-        with Workers() as workers, _Writer(staging, progress) as writer:
-            _shard(job, workers, writer, advance)
+        journal = _earlier_journal(staging, plan) or _Journal(plan.identity)
+        if journal.cursor:
+            log.info(f"Resuming an interrupted run, after {journal.cursor.stored / 1e6:,.0f} MB of input.")
+        with ThreadPool() as pool, _Writer(staging, journal) as writer:
+            _shard(plan, pool, writer, advance)
         manifest = Manifest(
-            format=shards.FORMAT,
-            version=shards.VERSION,
-            chat=bool(job.reading.chat),
-            vocabulary=job.vocabulary.fingerprint,
-            vocabulary_size=job.vocabulary.size,
-            documents=progress.documents,
-            skipped=progress.skipped,
-            duplicates=progress.duplicates,
-            val_fraction=None if job.val_sources else job.val_fraction,
-            sources=[SourceFile(source.name, source.size) for source in job.sources],
-            val_sources=[SourceFile(source.name, source.size) for source in job.val_sources],
-            train=progress.files["train"],
-            val=progress.files["val"],
+            format=FORMAT,
+            version=VERSION,
+            chat=bool(plan.reading.chat),
+            vocabulary=plan.vocabulary.fingerprint,
+            vocabulary_size=plan.vocabulary.size,
+            documents=journal.documents,
+            skipped=journal.skipped,
+            duplicates=journal.duplicates,
+            val_fraction=None if plan.val_sources else plan.val_fraction,
+            sources=[SourceFile(source.name, source.size) for source in plan.sources],
+            val_sources=[SourceFile(source.name, source.size) for source in plan.val_sources],
+            train=journal.files["train"],
+            val=journal.files["val"],
         )
-        _publish(staging, folder.resolve(), manifest, job.vocabulary)
+        _publish(staging, folder.resolve(), manifest, plan.vocabulary)
     if manifest.duplicates:
         log.info(f"Left {manifest.duplicates:,} rows out of the training split, because --val has them too.")
-    if job.val_fraction and not manifest.val:
+    if plan.val_fraction and not manifest.val:
         log.warning("the corpus is too small to hold anything out.")
     return manifest

@@ -12,7 +12,7 @@ from gabctl.data.corpus.blocks import BLOCK_BYTES, Block, Parsed
 from gabctl.data.corpus.records import Reading
 from gabctl.data.corpus.sources import ARROW, PARQUET, TEXT, Source, Stream, Unreadable, open_source
 from gabctl.data.corpus.text_files import check_text, json_blocks, text_blocks
-from gabctl.data.corpus.thread_pool import Workers
+from gabctl.data.corpus.thread_pool import ThreadPool
 from gabctl.errors import InputError
 from gabctl.tokenizer import Vocabulary
 from gabctl.tokenizer.chat import require_markers, scored_mask
@@ -22,7 +22,7 @@ from gabctl.tokenizer.texts import Texts
 log = logging.getLogger(__name__)
 
 
-class Place(NamedTuple):
+class Cursor(NamedTuple):
     """How far reading has come: the sources before this one, and some of its blocks."""
 
     source: int = 0
@@ -31,10 +31,10 @@ class Place(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Batch:
+class TextBatch:
     rows: Texts
     skipped: int
-    place: Place  # after it
+    cursor: Cursor  # after it
 
     @property
     def size(self) -> int:
@@ -82,7 +82,7 @@ class Corpus:
             # As a block, it is reported in its turn, after any fault that comes earlier in the file.
             yield Block(partial(Parsed.reject, place=source.name, fault=str(error)), 0, source.size or 0)
 
-    def _groups(self, start: Place) -> Iterator[tuple[list[Block], Place]]:
+    def _groups(self, start: Cursor) -> Iterator[tuple[list[Block], Cursor]]:
         """Blocks, with those of small files taken together."""
         group: list[Block] = []
         size = 0
@@ -93,25 +93,25 @@ class Corpus:
                     continue
                 group.append(block)
                 size += block.size
-                place = Place(index, count, before + min(block.stored, source.size or block.stored))
+                cursor = Cursor(index, count, before + min(block.stored, source.size or block.stored))
                 if size >= BLOCK_BYTES * 3 // 4:
-                    yield group, place
+                    yield group, cursor
                     group, size = [], 0
             before += source.size or 0
         if group:
-            yield group, place
+            yield group, cursor
 
-    def _parse(self, group: tuple[list[Block], Place]) -> tuple[Batch, str | None]:
+    def _parse(self, group: tuple[list[Block], Cursor]) -> tuple[TextBatch, str | None]:
         parsed = Parsed(self.reading, self._rules)
         for block in group[0]:
             block.parse(parsed)
-        return Batch(Texts.of(parsed.texts, parsed.flags), parsed.skipped, group[1]), parsed.first_fault
+        return TextBatch(Texts.of(parsed.texts, parsed.flags), parsed.skipped, group[1]), parsed.first_fault
 
-    def batches(self, workers: Workers, start: Place | None = None) -> Iterator[Batch]:
-        """Read from the beginning, or from the `place` of an earlier batch."""
+    def batches(self, pool: ThreadPool, start: Cursor | None = None) -> Iterator[TextBatch]:
+        """Read from the beginning, or from the `cursor` of an earlier batch."""
         found, skipped = start is not None, 0
-        groups = self._groups(start or Place())
-        for batch, fault in workers.in_order(self._parse, groups, lambda group: sum(block.size for block in group[0])):
+        groups = self._groups(start or Cursor())
+        for batch, fault in pool.in_order(self._parse, groups, lambda group: sum(block.size for block in group[0])):
             if fault and not self.first_fault:
                 self.first_fault = fault
                 log.warning(f"skipping bad input, first at {fault}")
@@ -139,9 +139,9 @@ def stored_bytes(sources: Sequence[Source]) -> int | None:
     return sum(sizes) if len(sizes) == len(sources) else None
 
 
-def reporting(batches: Iterator[Batch], advance: Callable[[int], object], done: int = 0) -> Iterator[Batch]:
+def reporting(batches: Iterator[TextBatch], advance: Callable[[int], object], done: int = 0) -> Iterator[TextBatch]:
     """Pass batches on, telling `advance` how many stored bytes each one took."""
     for batch in batches:
-        advance(max(batch.place.stored - done, 0))
-        done = max(done, batch.place.stored)
+        advance(max(batch.cursor.stored - done, 0))
+        done = max(done, batch.cursor.stored)
         yield batch
