@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from gabctl.cli import output
-from gabctl.cli.options import DeviceOption, DtypeOption, JsonFlag, ModelOption, QuietFlag, ThreadsOption, sampling
+from gabctl.cli.options import DeviceOption, DtypeOption, JsonFlag, ModelOption, QuietFlag, ThreadsOption
 from gabctl.cli.options.model import open_model
+from gabctl.cli.options.sampling import ParallelOption, sampling_flags
 from gabctl.cli.streaming import ReplyPrinter, dimmed
 from gabctl.errors import InputError
-from gabctl.infer.settings import DEFAULTS
+from gabctl.infer.settings import PARALLEL, Settings
 
 if TYPE_CHECKING:
     from gabctl.infer.reply import Reply
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 EXAMPLES = {"generate": 'gabctl generate "Once upon a time" -m runs/mini --max-tokens 100'}
 
 
+@sampling_flags(without=("think_budget",))
 def generate(
     prompt: Annotated[str | None, typer.Argument(help="The text to continue. Default: stdin, if it is piped.")] = None,
     model: ModelOption = None,
@@ -30,15 +32,9 @@ def generate(
         typer.Option(metavar="FILE", help='A prompt a line, or {"prompt": …} in a .jsonl file. Prints JSON Lines.'),
     ] = None,
     plain: Annotated[bool, typer.Option("--plain", help="Read markers such as <|end|> as ordinary text.")] = False,
-    max_tokens: sampling.MaxTokensOption = DEFAULTS.max_tokens,
-    temperature: sampling.TemperatureOption = DEFAULTS.temperature,
-    top_k: sampling.TopKOption = DEFAULTS.top_k,
-    top_p: sampling.TopPOption = DEFAULTS.top_p,
-    min_p: sampling.MinPOption = DEFAULTS.min_p,
-    repetition_penalty: sampling.RepetitionOption = DEFAULTS.repetition_penalty,
-    stop: sampling.StopOption = None,
-    seed: sampling.SeedOption = None,
-    parallel: sampling.ParallelOption = sampling.PARALLEL,
+    *,
+    sampling: dict[str, Any],
+    parallel: ParallelOption = PARALLEL,
     dtype: DtypeOption = None,
     device: DeviceOption = "auto",
     threads: ThreadsOption = None,
@@ -54,16 +50,7 @@ def generate(
     from gabctl.infer.prompts import decode_text, encode_prompt, read_prompts
     from gabctl.infer.reply import Reply
 
-    settings = sampling.settings_from_flags(
-        max_tokens=max_tokens,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        min_p=min_p,
-        repetition_penalty=repetition_penalty,
-        stop=stop,
-        seed=seed,
-    )
+    settings = Settings(**sampling)
     if prompts and prompt is not None:
         raise InputError("there is both a PROMPT and --prompts. Give one of them.")
     if prompt is None and not prompts:

@@ -1,22 +1,25 @@
 """`gabctl serve`"""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from gabctl.cli import output
-from gabctl.cli.options import DeviceOption, DtypeOption, JsonFlag, ModelOption, QuietFlag, ThreadsOption, sampling
+from gabctl.cli.options import DeviceOption, DtypeOption, JsonFlag, ModelOption, QuietFlag, ThreadsOption
 from gabctl.cli.options.model import open_model
+from gabctl.cli.options.sampling import ParallelOption, ThinkFlag, sampling_flags
 from gabctl.errors import InputError
-from gabctl.infer.settings import DEFAULTS
+from gabctl.infer.settings import PARALLEL, Settings
 
 EXAMPLES = {
     "serve": "gabctl serve -m runs/chat --think\nGABCTL_API_KEY=SECRET gabctl serve -m runs/chat --host 0.0.0.0"
 }
 
 
+@sampling_flags(without=("max_tokens", "stop", "seed"))
 def serve(
+    *,
     model: ModelOption = None,
     host: Annotated[str, typer.Option(help="The address to listen on. Beyond loopback it needs a key.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="The port; 0 takes a free one.")] = 8000,
@@ -24,18 +27,13 @@ def serve(
         str | None,
         typer.Option(metavar="KEY", envvar="GABCTL_API_KEY", help="The bearer token that clients must send."),
     ] = None,
-    think: sampling.ThinkFlag = False,
-    think_budget: sampling.ThinkBudgetOption = None,
+    think: ThinkFlag = False,
     max_tokens: Annotated[
         int | None,
         typer.Option(min=1, help="The most tokens in a reply. Default: the context for chats, 16 for completions."),
     ] = None,
-    temperature: sampling.TemperatureOption = DEFAULTS.temperature,
-    top_k: sampling.TopKOption = DEFAULTS.top_k,
-    top_p: sampling.TopPOption = DEFAULTS.top_p,
-    min_p: sampling.MinPOption = DEFAULTS.min_p,
-    repetition_penalty: sampling.RepetitionOption = DEFAULTS.repetition_penalty,
-    parallel: sampling.ParallelOption = sampling.PARALLEL,
+    sampling: dict[str, Any],
+    parallel: ParallelOption = PARALLEL,
     queue: Annotated[int, typer.Option(min=0, help="Replies that may wait for a slot; more get a 429.")] = 256,
     dtype: DtypeOption = None,
     device: DeviceOption = "auto",
@@ -57,20 +55,11 @@ def serve(
     from gabctl.serve.running import listen, serve_forever
     from gabctl.serve.service import Service
 
-    defaults = sampling.settings_from_flags(
-        max_tokens=max_tokens or DEFAULTS.max_tokens,
-        think_budget=think_budget,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        min_p=min_p,
-        repetition_penalty=repetition_penalty,
-    )
     with listen(host, port, api_key) as listener:
         ops.use_device(device)
         loaded = open_model(model, dtype)
         name = _name(Path(model) if model else loaded.path)
-        service = Service(loaded, name, defaults, limited=bool(max_tokens), think=think, slots=parallel, queue=queue)
+        service = Service(loaded, name, Settings(**sampling), max_tokens, think=think, slots=parallel, queue=queue)
 
         def announce(url: str) -> None:
             if as_json:

@@ -1,11 +1,12 @@
 """How a reply is sampled and where it ends. `chat`, `generate` and `serve` share these."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from gabctl.errors import InputError
 
+PARALLEL = 16  # replies that run together, unless the user says otherwise
 MOST_STOPS = 64
 LONGEST_STOP = 1000
 
@@ -44,7 +45,7 @@ class Settings:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     max_tokens: int = 256  # a trace counts
     think_budget: int | None = None
-    stop: tuple[str, ...] = ()
+    stop: Sequence[str] = ()
     seed: int | None = None
 
     def __post_init__(self) -> None:

@@ -43,16 +43,24 @@ class Submission:
 
 class Service:
     def __init__(
-        self, model: LoadedModel, name: str, settings: Settings, *, limited: bool, think: bool, slots: int, queue: int
+        self,
+        model: LoadedModel,
+        name: str,
+        settings: Settings,
+        limit: int | None,
+        *,
+        think: bool,
+        slots: int,
+        queue: int,
     ) -> None:
-        """`limited` says whether the settings' `max_tokens` was chosen, and so replaces each endpoint's own default."""
+        """A `limit` on a reply's tokens replaces each endpoint's own default."""
         if think:
             open_reply(model.vocabulary, think=True)  # refuses a vocabulary without <think>
         self.name, self.vocabulary, self.context, self.think = name, model.vocabulary, model.config.context, think
         self.created = int(model.path.stat().st_mtime)
         self.capacity = slots + queue
         self.outstanding = 0  # replies of open requests; only the HTTP thread counts them
-        self._settings, self._limited = settings, limited
+        self._settings, self._limit = settings, limit
         self._engine = Engine(model.transformer, model.vocabulary, slots)
         self._inbox: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._submissions: list[Submission] = []
@@ -60,7 +68,7 @@ class Service:
         self._engine.warm_up()
 
     def defaults(self, max_tokens: int) -> Settings:
-        return self._settings if self._limited else replace(self._settings, max_tokens=max_tokens)
+        return replace(self._settings, max_tokens=self._limit or max_tokens)
 
     async def call(self, function: Callable[[], _Result]) -> _Result:
         """Run a function on the engine's thread, between two steps."""

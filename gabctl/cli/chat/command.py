@@ -1,31 +1,26 @@
 """`gabctl chat`"""
 
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from gabctl.cli.options import DeviceOption, DtypeOption, JsonFlag, ModelOption, QuietFlag, ThreadsOption, sampling
+from gabctl.cli.options import DeviceOption, DtypeOption, JsonFlag, ModelOption, QuietFlag, ThreadsOption
 from gabctl.cli.options.model import open_model
+from gabctl.cli.options.sampling import ThinkFlag, sampling_flags
 from gabctl.errors import InputError
-from gabctl.infer.settings import DEFAULTS
+from gabctl.infer.settings import Settings
 
 EXAMPLES = {"chat": 'gabctl chat -m runs/chat --think\necho "What is 3 plus 4?" | gabctl chat -m runs/chat --json'}
 
 
+@sampling_flags()
 def chat(
+    *,
     model: ModelOption = None,
-    think: sampling.ThinkFlag = False,
-    think_budget: sampling.ThinkBudgetOption = None,
+    think: ThinkFlag = False,
     system: Annotated[str, typer.Option(metavar="TEXT", help="A system message, which opens the first turn.")] = "",
-    max_tokens: sampling.MaxTokensOption = DEFAULTS.max_tokens,
-    temperature: sampling.TemperatureOption = DEFAULTS.temperature,
-    top_k: sampling.TopKOption = DEFAULTS.top_k,
-    top_p: sampling.TopPOption = DEFAULTS.top_p,
-    min_p: sampling.MinPOption = DEFAULTS.min_p,
-    repetition_penalty: sampling.RepetitionOption = DEFAULTS.repetition_penalty,
-    stop: sampling.StopOption = None,
-    seed: sampling.SeedOption = None,
+    sampling: dict[str, Any],
     history: Annotated[bool, typer.Option(help="Remember what you type, for the Up key in later chats.")] = True,
     dtype: DtypeOption = None,
     device: DeviceOption = "auto",
@@ -42,22 +37,11 @@ def chat(
     from gabctl.infer.conversation import TooLongError, require_chat
     from gabctl.infer.prompts import text_lines
 
-    settings = sampling.settings_from_flags(
-        max_tokens=max_tokens,
-        think_budget=think_budget,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        min_p=min_p,
-        repetition_penalty=repetition_penalty,
-        stop=stop,
-        seed=seed,
-    )
     ops.use_device(device)
     loaded = open_model(model, dtype)
     require_chat(loaded.vocabulary, loaded.path, f"Continue a text with: gabctl generate -m {loaded.path} PROMPT")
     interactive = sys.stdin.isatty()
-    opened = Chat(loaded, settings, system, think=think, as_json=as_json, traces=interactive or not quiet)
+    opened = Chat(loaded, Settings(**sampling), system, think=think, as_json=as_json, traces=interactive or not quiet)
     if interactive:
         from gabctl.cli.chat.terminal import converse
 

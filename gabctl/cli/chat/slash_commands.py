@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from gabctl.cli import output
 from gabctl.cli.chat.turns import Chat
+from gabctl.cli.options.sampling import FLAGS
 from gabctl.errors import InputError
 from gabctl.files import check_output
 from gabctl.infer.saved import load_chat, save_chat
@@ -49,8 +50,9 @@ def _think(chat: Chat, argument: str) -> None:
     _tell(f"Thinking is {'on' if chat.think else 'off'}.")
 
 
-def _set(name: str, field: str, kind: type, chat: Chat, argument: str) -> None:
+def _set(name: str, field: str, chat: Chat, argument: str) -> None:
     if argument:
+        kind = FLAGS[field].kind
         try:
             chat.settings = replace(chat.settings, **{field: kind(argument)})
         except ValueError:
@@ -68,7 +70,7 @@ def _settings(chat: Chat, _: str) -> None:
             "system": "\n\n".join(message.content for message in chat.conversation.system) or "none",
             "think": "on" if chat.think else "off",
             "think budget": "3/4 of the limit" if settings.think_budget is None else settings.think_budget,
-            **{name: getattr(settings, field) for name, (field, _, _) in _NUMBERS.items()},
+            **{name: getattr(settings, field) for name, field in _NUMBERS.items()},
             "stop": ", ".join(map(repr, settings.stop)) or "none",
             "seed": "random" if settings.seed is None else settings.seed,
         }
@@ -133,18 +135,15 @@ def _quit(_chat: Chat, _: str) -> None:
     raise EOFError
 
 
-_NUMBERS = {
-    "temperature": ("temperature", float, "Higher is more varied; 0 is greedy"),
-    "top-k": ("top_k", int, "Keep the N likeliest tokens; 0 keeps all"),
-    "top-p": ("top_p", float, "Keep the likeliest tokens up to this total probability"),
-    "min-p": ("min_p", float, "Drop tokens below this fraction of the likeliest"),
-    "repetition-penalty": ("repetition_penalty", float, "Above 1, discourages recent tokens"),
-    "limit": ("max_tokens", int, "The most tokens in a reply"),
-}
+_NUMBERS = {name.replace("_", "-"): name for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")}
+_NUMBERS["limit"] = "max_tokens"
 
 COMMANDS = {
     "think": Command("[on|off]", "Think before answering, or stop doing so", _think),
-    **{name: Command("[N]", text, partial(_set, name, field, kind)) for name, (field, kind, text) in _NUMBERS.items()},
+    **{
+        name: Command("[N]", FLAGS[field].help.rstrip("."), partial(_set, name, field))
+        for name, field in _NUMBERS.items()
+    },
     "settings": Command("", "Show the settings", _settings),
     "retry": Command("", "Answer the last message again", _retry),
     "undo": Command("", "Take back the last exchange", _undo),
