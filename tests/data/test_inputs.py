@@ -9,7 +9,6 @@ import pyarrow.parquet as pq
 import pytest
 
 from gabctl.data import Reading, read_documents
-from gabctl.data.corpus import text_files
 from tests.data.corpora import END_OF_TEXT, VOCABULARY, json_lines, prose, rows, shard, stream
 
 DOCUMENTS = [prose(seed, 20_000 if seed == 3 else 40) for seed in range(12)]
@@ -69,14 +68,14 @@ def test_no_block_boundary_changes_the_rows(gabctl, monkeypatch, name, size):
     Path(name).write_bytes(FORMS[name])
     whole = rows(shard(gabctl, name, "--val-fraction", 0).train)
     assert [number for row in whole for number in row] == stream(DOCUMENTS)
-    monkeypatch.setattr(text_files, "BLOCK_BYTES", size)
+    monkeypatch.setattr("gabctl.data.corpus.readers.buffer.BLOCK_BYTES", size)
     assert rows(shard(gabctl, name, "--val-fraction", 0).train) == whole
 
 
 @pytest.mark.parametrize("parts", ["1", " ", "你好😀", "ab ", ["<|end|>", "<|", ".", "é", "7"], ["a" * 50_000, "\r\n"]])
 def test_text_with_few_places_to_cut_keeps_its_ids(gabctl, monkeypatch, parts):
     text = "x" + "".join(random.Random(0).choices(parts, k=120_000 // len(parts[0]) + 5))
-    monkeypatch.setattr(text_files, "BLOCK_BYTES", 9001)
+    monkeypatch.setattr("gabctl.data.corpus.readers.buffer.BLOCK_BYTES", 9001)
     train = shard(gabctl, "-", "--val-fraction", 0, stdin=text).train
     assert train.read(0, train.tokens).tolist() == [*VOCABULARY.encode(text.replace("\r\n", "\n")), END_OF_TEXT]
 
@@ -185,7 +184,7 @@ def test_bad_input_is_named_with_its_cause_or_skipped_and_counted(gabctl, name):
 
 
 def test_a_record_or_word_past_its_limit_is_refused(gabctl, monkeypatch):
-    for limit in ("BLOCK_BYTES", "LARGEST_RECORD", "LONGEST_PIECE"):
-        monkeypatch.setattr(text_files, limit, 1 << 20)
+    for limit in ("json_records.LARGEST_RECORD", "text.LONGEST_PIECE"):
+        monkeypatch.setattr(f"gabctl.data.corpus.readers.{limit}", 1 << 20)
     assert "the word at line 1 is over 1 MiB" in shard(gabctl, "-", stdin="a" * 3_000_000, status=2).stderr
     assert "the record at line 2 is over" in shard(gabctl, "-", stdin=GOOD + b"a" * 3_000_000, status=2).stderr

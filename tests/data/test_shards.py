@@ -6,7 +6,8 @@ import pyarrow as pa
 import pytest
 
 from gabctl.data import describe_shards, open_shards
-from gabctl.data.corpus import pipeline, text_files
+from gabctl.data.corpus import pipeline
+from gabctl.data.corpus.readers import buffer
 from gabctl.data.shards import writer
 from gabctl.errors import InputError
 from gabctl.tokenizer import read_vocabulary
@@ -21,7 +22,7 @@ STORED = Path(__file__).parent / "shards-v1"
 @pytest.fixture
 def small_files(monkeypatch):
     monkeypatch.setattr(writer, "SHARD_TOKENS", 9000)
-    for module in (pipeline, text_files):
+    for module in (pipeline, buffer):
         monkeypatch.setattr(module, "BLOCK_BYTES", 4096)
 
 

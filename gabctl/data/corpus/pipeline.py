@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from gabctl.data.corpus.blocks import BLOCK_BYTES, Block, Parsed
+from gabctl.data.corpus.readers import read_blocks
 from gabctl.data.corpus.records import Reading
-from gabctl.data.corpus.sources import ARROW, PARQUET, TEXT, Source, Stream, Unreadable, open_source
-from gabctl.data.corpus.text_files import check_text, json_blocks, text_blocks
+from gabctl.data.corpus.sources import Source, Stream, Unreadable, open_source
 from gabctl.data.corpus.thread_pool import ThreadPool
 from gabctl.errors import InputError
 from gabctl.tokenizer import Vocabulary
@@ -65,14 +65,7 @@ class Corpus:
             if stream.source.named:
                 raise Unreadable("the input is empty. Leave it out")
             return iter(())
-        if stream.form in (PARQUET, ARROW):
-            from gabctl.data.corpus.tables import table_blocks
-
-            return table_blocks(stream, self.reading)
-        check_text(stream)
-        if stream.form == TEXT:
-            return text_blocks(stream, self._rules, bool(self.reading.chat))
-        return json_blocks(stream)
+        return read_blocks(stream, self.reading, self._rules)
 
     def _blocks(self, source: Source) -> Iterator[Block]:
         try:

@@ -15,29 +15,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
+from gabctl.data.corpus.readers import SUFFIXES, format_of
 from gabctl.data.shards.folder import is_shard_folder
 from gabctl.errors import InputError
 
 log = logging.getLogger(__name__)
 
-TEXT, LINES, JSON, PARQUET, ARROW = "text", "JSON Lines", "JSON", "Parquet", "Arrow"
 BYTE_ORDER_MARK = b"\xef\xbb\xbf"
-_FORMS = {
-    **dict.fromkeys((".txt", ".text", ".md", ".markdown"), TEXT),
-    **dict.fromkeys((".jsonl", ".ndjson"), LINES),
-    ".json": JSON,
-    ".parquet": PARQUET,
-    **dict.fromkeys((".arrow", ".feather", ".ipc"), ARROW),
-}
-_COMPRESSED_SUFFIX = re.compile(r"\.(gz|gzip|zst|zstd)$")
 _CODECS = {"gzip": re.compile(rb"\x1f\x8b"), "zstd": re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")}
-_SIGNATURES = {
-    PARQUET: re.compile(rb"PAR1[\x00-\x08\x15\x19]"),
-    ARROW: re.compile(rb"ARROW1\0\0|\xff\xff\xff\xff..\0\0", re.DOTALL),
-    JSON: re.compile(
-        rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"(\\.|[^"\\\n])*"\s*:|(\xef\xbb\xbf)?\s*\[\s*"(\\.|[^"\\\n])*"\s*,'
-    ),
-}
 _HEAD_BYTES = 4096
 
 
@@ -54,10 +39,6 @@ class Source:
     named: bool = True  # given by its own name, not found in a folder or by a pattern
 
 
-def _form_of(name: str) -> str | None:
-    return _FORMS.get(os.path.splitext(_COMPRESSED_SUFFIX.sub("", name.lower()))[1])  # noqa: PTH122 - it is a name
-
-
 def _file(path: Path, *, named: bool) -> Source:
     status = path.stat()
     name = os.fsencode(path).decode(errors="replace")
@@ -70,7 +51,7 @@ def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path | None]:
         if entry.name.startswith("."):
             yield None
         elif not entry.is_dir():
-            yield entry if _form_of(entry.name) else None
+            yield entry if format_of(entry.name) else None
         elif entry.resolve() in above or is_shard_folder(entry):
             yield None
         else:
@@ -100,7 +81,7 @@ def find_sources(inputs: Sequence[str | Path]) -> list[Source]:
             files = dict.fromkeys(file for match in matches for file in (_folder(match) if match.is_dir() else [match]))
             if not files:
                 raise InputError(
-                    f"{given} has no corpus files. They end in {', '.join(_FORMS)}, then maybe .gz or .zst."
+                    f"{given} has no corpus files. They end in {', '.join(SUFFIXES)}, then maybe .gz or .zst."
                 )
             sources += [_file(file, named=False) for file in files]
         else:
@@ -141,8 +122,6 @@ class Stream:
                 self._content = _Rewound(pa.CompressedInputStream(pa.PythonFile(self._stored, "r"), self._codec))
         self.head = self._content.head
         self.is_blank = len(self.head) < _HEAD_BYTES and not self.head.removeprefix(BYTE_ORDER_MARK).strip()
-        guesses = (form for form, signature in _SIGNATURES.items() if signature.match(self.head))
-        self.form = _form_of(source.name) or next(guesses, TEXT)
 
     @contextmanager
     def _decompressing(self) -> Iterator[None]:

@@ -2,7 +2,7 @@
 
 import mmap
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import IO
 
@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from gabctl.data.corpus.blocks import BLOCK_BYTES, RECORD_FAULTS, Block, Parsed
 from gabctl.data.corpus.records import BadRecord, Reading, find_layout, record_row
-from gabctl.data.corpus.sources import PARQUET, Stream, Unreadable
+from gabctl.data.corpus.sources import Stream, Unreadable
 
 # A file does not say how large its rows are once decoded, so few are decoded at a time.
 _MOST_ROWS = 512
@@ -74,13 +74,17 @@ def _arrow_batches(file: IO[bytes], reading: Reading) -> Iterator[tuple[pa.Recor
             mapped.madvise(mmap.MADV_DONTNEED)  # or every page read so far would count as this process's memory
 
 
-def table_blocks(stream: Stream, reading: Reading) -> Iterator[Block]:
+def _table_blocks(kind: str, batches: Callable, stream: Stream, reading: Reading, _: object) -> Iterator[Block]:
     row = 1
     with stream.seekable() as file:
         try:
-            for batch, stored in (_parquet_batches if stream.form == PARQUET else _arrow_batches)(file, reading):
+            for batch, stored in batches(file, reading):
                 yield Block(partial(_parse_rows, stream.source.name, row, batch), batch.nbytes, stored)
                 row += len(batch)
         except (pa.ArrowException, OSError) as error:
             cause = str(error).strip().splitlines()[0].rstrip(".")
-            raise Unreadable(f"the file is cut off, damaged or not {stream.form} ({cause}). Fetch it again") from None
+            raise Unreadable(f"the file is cut off, damaged or not {kind} ({cause}). Fetch it again") from None
+
+
+read_parquet = partial(_table_blocks, "Parquet", _parquet_batches)
+read_arrow = partial(_table_blocks, "Arrow", _arrow_batches)

@@ -1,0 +1,128 @@
+"""JSON Lines and JSON."""
+
+import json
+import re
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from gabctl.data.corpus.blocks import LARGEST_RECORD, RECORD_FAULTS, Block, Parsed
+from gabctl.data.corpus.readers import suffix_of
+from gabctl.data.corpus.readers.buffer import TextBuffer, count_lines, invalid_utf8
+from gabctl.data.corpus.records import BadRecord, record_row
+from gabctl.data.corpus.sources import BYTE_ORDER_MARK, Stream, Unreadable
+from gabctl.tokenizer.gab.kernels import kernel
+
+_JSON_SPACE = b" \t\r\n"
+_OPENS_ARRAY = re.compile(rb"(\xef\xbb\xbf)?\s*\[")
+_SPREAD = re.compile(rb"(\xef\xbb\xbf)?\s*[\[{][ \t\r]*\n")
+_decode_json = msgspec.json.Decoder().decode
+
+
+def _decode_slowly(text: bytes) -> Any:
+    """Python's own parser takes the NaN that Python's own writer emits, and says better what is wrong."""
+    try:
+        return json.loads(text.decode("utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise BadRecord(invalid_utf8(error)) from None
+    except json.JSONDecodeError as error:
+        cause = error.msg.removesuffix(" at").lower()
+        raise BadRecord(f"the record is not valid JSON ({cause} at character {error.pos + 1}). Mend it") from None
+    except (ValueError, RecursionError):
+        raise BadRecord("the record is nested too deeply, or has a number that is too long. Remove it") from None
+
+
+def _parse_json(name: str, line: int, records: list[bytes], lines_between: int, parsed: Parsed) -> None:
+    for index, text in enumerate(records):
+        try:
+            try:
+                record = _decode_json(text)
+            except (ValueError, RecursionError):
+                if not text.removeprefix(BYTE_ORDER_MARK).strip():
+                    continue
+                record = _decode_slowly(text)
+            parsed.add(record_row(record, parsed.reading))
+        except RECORD_FAULTS as error:
+            if not parsed.first_fault:
+                line += index * lines_between + sum(earlier.count(b"\n") for earlier in records[:index])
+                line += text.count(b"\n", 0, len(text) - len(text.lstrip()))
+            parsed.reject(f"{name}, line {line}", error)
+
+
+def _parse_lines(name: str, line: int, text: bytes, parsed: Parsed) -> None:
+    _parse_json(name, line, text.split(b"\n"), 1, parsed)
+
+
+def _line_blocks(stream: Stream) -> Iterator[Block]:
+    buffer = TextBuffer(stream, LARGEST_RECORD, "record")
+    for text in buffer:
+        end = len(text) if buffer.ended else text.rfind(b"\n") + 1
+        buffer.pending = text[end:]
+        if end:
+            yield Block(partial(_parse_lines, stream.source.name, buffer.line, text[:end]), end, stream.position)
+
+
+@kernel
+def _find_delimiters(text: Any, depth: int, found: Any) -> tuple[int, int, int]:
+    """List the brackets of the outer array and the commas between its items.
+
+    Returns their number, the depth after the last, and the position of a line that ends inside a string or -1.
+    """
+    count = at = 0
+    depth_after = depth
+    while at < len(text):
+        byte = text[at]
+        if byte == 34:
+            at += 1
+            while at < len(text) and text[at] != 34:
+                if text[at] == 10:
+                    return count, depth_after, at
+                at += 2 if text[at] == 92 else 1
+        else:
+            opens, closes = byte == 91 or byte == 123, byte == 93 or byte == 125
+            depth += opens - closes
+            if (byte == 91 and depth == 1) or (byte == 44 and depth == 1) or (byte == 93 and depth == 0):
+                found[count] = at
+                count += 1
+                depth_after = depth
+        at += 1
+    return count, depth_after, -1
+
+
+def _array_blocks(stream: Stream) -> Iterator[Block]:
+    buffer = TextBuffer(stream, LARGEST_RECORD, "record")
+    depth = 0
+    for text in buffer:
+        found = np.empty(len(text), np.int64)
+        count, depth, broken = _find_delimiters(np.frombuffer(text, np.uint8), depth, found)
+        ends = found[:count].tolist()
+        begins = [0, *(end + 1 for end in ends)]
+        buffer.pending = text[begins.pop() :]
+        if ends:
+            records = [text[begin:end] for begin, end in zip(begins, ends, strict=True)]
+            yield Block(partial(_parse_json, stream.source.name, buffer.line, records, 0), len(text), stream.position)
+        if broken >= 0:
+            line = buffer.line + text.count(b"\n", 0, broken)
+            raise Unreadable(f"the JSON is broken at line {line}, where a string is not closed. Mend it")
+    if depth or buffer.pending.strip(_JSON_SPACE):
+        line = buffer.line - count_lines(buffer.pending.lstrip()) + count_lines(buffer.pending)
+        raise Unreadable(f"the JSON array is cut off or broken from line {line} on. Mend it")
+
+
+def _object_blocks(stream: Stream) -> Iterator[Block]:
+    buffer = TextBuffer(stream, LARGEST_RECORD, "record")
+    for text in buffer:
+        buffer.pending = text
+    yield Block(partial(_parse_json, stream.source.name, 1, [buffer.pending], 0), len(buffer.pending), stream.position)
+
+
+def read_json(stream: Stream, *_: object) -> Iterator[Block]:
+    """An array of records, one record spread over lines, or JSON Lines. People give each of them either suffix."""
+    spread = _SPREAD.match(stream.head)
+    named_lines = suffix_of(stream.source.name) in (".jsonl", ".ndjson")  # where a line may be a list of messages
+    if _OPENS_ARRAY.match(stream.head) and (spread or not named_lines):
+        return _array_blocks(stream)
+    return _object_blocks(stream) if spread else _line_blocks(stream)

@@ -1,0 +1,63 @@
+"""Text files: documents, or conversations with their markers written out."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from gabctl.data.corpus.blocks import LARGEST_RECORD, RECORD_FAULTS, Block, Parsed
+from gabctl.data.corpus.readers.buffer import TextBuffer, invalid_utf8
+from gabctl.data.corpus.records import Reading, conversation_row, parse_written
+from gabctl.data.corpus.sections import cut_sections
+from gabctl.data.corpus.sources import Stream
+from gabctl.tokenizer import END_OF_TEXT
+from gabctl.tokenizer.gab.merging import LONGEST_PIECE
+from gabctl.tokenizer.gab.splitting import Rules
+from gabctl.tokenizer.texts import CLOSES, MARKED
+
+_SEPARATOR = END_OF_TEXT.encode()
+
+
+def _parse_text(name: str, line: int, texts: list[bytes], whole: int, continued: bool, parsed: Parsed) -> None:
+    """The first `whole` of `texts` end a document, and the rest are sections of one that goes on."""
+    for index, text in enumerate(texts):
+        try:
+            if parsed.reading.chat:
+                if text.strip():
+                    parsed.add(conversation_row(parse_written(text.decode())))
+                continue
+            if not text.isascii():
+                text.decode()
+            closes = index < whole
+            parsed.add(text, MARKED | CLOSES * closes, continued=not closes or (continued and index == 0))
+        except (UnicodeDecodeError, *RECORD_FAULTS) as error:
+            invalid = isinstance(error, UnicodeDecodeError)
+            offset = error.start if isinstance(error, UnicodeDecodeError) else len(text) - len(text.lstrip())
+            if not parsed.first_fault:
+                line += sum(earlier.count(b"\n") for earlier in texts[:index]) + text.count(b"\n", 0, offset)
+            parsed.reject(f"{name}, line {line}", invalid_utf8(error) if invalid else error)  # type: ignore[arg-type]
+
+
+def _split_documents(text: bytes) -> list[bytes]:
+    """`text.split(_SEPARATOR)`, several times as fast."""
+    array = np.frombuffer(text, np.uint8)
+    likely = np.flatnonzero((array[:-12] == _SEPARATOR[0]) & (array[12:] == _SEPARATOR[12]))
+    ends = [at for at in likely.tolist() if text.startswith(_SEPARATOR, at)]
+    begins = [0, *(end + len(_SEPARATOR) for end in ends)]
+    return [text[begin:end] for begin, end in zip(begins, [*ends, len(text)], strict=True)]
+
+
+def read_text(stream: Stream, reading: Reading, rules: Rules) -> Iterator[Block]:
+    buffer = TextBuffer(stream, *((LARGEST_RECORD, "conversation") if reading.chat else (LONGEST_PIECE, "word")))
+    continued = False
+    for text in buffer:
+        texts = _split_documents(text)
+        whole = len(texts) - (not buffer.ended)
+        if not buffer.ended:
+            if not reading.chat:
+                texts += cut_sections(texts.pop(), rules, marked=True, undecided=len(_SEPARATOR))
+            buffer.pending = texts.pop()
+        if texts:
+            parse = partial(_parse_text, stream.source.name, buffer.line, texts, whole, continued)
+            yield Block(parse, len(text), stream.position)
+            continued = len(texts) > whole
