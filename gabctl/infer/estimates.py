@@ -24,18 +24,17 @@ class Ratio:
         return float(self.amounts.sum() / self.counts.sum()) if self.counts.any() else math.nan
 
     def estimate(self) -> Estimate:
-        return Estimate(self.value, self._error(self._influences(len(self.counts))))
+        return Estimate(self.value, self._error(self._influences()))
 
     def minus(self, other: "Ratio") -> Estimate:
         """The difference on the same units. What makes a unit hard for both cancels, so its error is far smaller."""
-        units = max(len(self.counts), len(other.counts))
-        return Estimate(self.value - other.value, self._error(self._influences(units) - other._influences(units)))
+        return Estimate(self.value - other.value, self._error(self._influences() - other._influences()))
 
-    def _influences(self, units: int) -> np.ndarray:
+    def _influences(self) -> np.ndarray:
         """How far each unit moves the ratio."""
         if not math.isfinite(self.value):
-            return np.full(units, math.nan)
-        return np.pad((self.amounts - self.value * self.counts) / self.counts.sum(), (0, units - len(self.counts)))
+            return np.full(len(self.counts), math.nan)
+        return (self.amounts - self.value * self.counts) / self.counts.sum()
 
     def _error(self, influences: np.ndarray) -> float:
         units = np.count_nonzero(self.counts)

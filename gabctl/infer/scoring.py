@@ -16,6 +16,7 @@ from gabctl.tokenizer import Vocabulary
 
 # Neighbouring tokens are not independent, so errors are taken over passages. In bytes, those are alike for all models.
 PASSAGE_BYTES = 1024
+PASSAGES = 1 << 16  # in a longer text, later passages join the first ones
 BATCH_TOKENS = 4096
 
 
@@ -56,15 +57,13 @@ def score_documents(
     context = transformer.config.context
     if stride is not None and not 0 < stride <= context:
         raise InputError(f"--stride must be between 1 and the model's context of {context:,}, not {stride:,}.")
-    sums = np.zeros((3, 0))  # nats, tokens and bytes, by passage
+    sums = np.zeros((3, PASSAGES))  # nats, tokens and bytes, by passage
     windows = _windows(documents, sizes, context, stride or context)
     for rows in _packed(windows, context, max(batch_tokens // context, 1)):
         batch, passages = _lay_out(rows)
         targets = ops.view(batch.targets)
         scored = targets >= 0
         losses, units = ops.view(transformer.token_losses(batch))[scored], passages[scored]
-        if units.max() >= sums.shape[1]:
-            sums = np.pad(sums, [(0, 0), (0, units.max() + 1)])
         for total, amounts in zip(sums, (losses, 1, sizes[targets[scored]]), strict=True):
             np.add.at(total, units, np.asarray(amounts, np.float64))
         advance(len(units))
@@ -83,7 +82,7 @@ def _windows(documents: Iterable[Document], sizes: np.ndarray, context: int, str
             targets, passages = np.full(end - start - 1, -1, np.int32), np.zeros(end - start - 1, np.int64)
             targets[fresh] = ids[done:end] if scored is None else np.where(scored[done:end], ids[done:end], -1)
             lengths = sizes[ids[done:end]]
-            passages[fresh] = (offset + lengths.cumsum() - lengths) // PASSAGE_BYTES
+            passages[fresh] = (offset + lengths.cumsum() - lengths) // PASSAGE_BYTES % PASSAGES
             if targets.max() >= 0:
                 yield _Window(ids[start : end - 1], targets, passages)
             start, done, offset = start + stride, end, offset + lengths.sum()
