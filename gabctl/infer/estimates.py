@@ -1,6 +1,7 @@
 """Scores with standard errors."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -39,3 +40,15 @@ class Ratio:
     def _error(self, influences: np.ndarray) -> float:
         units = np.count_nonzero(self.counts)
         return math.sqrt(np.square(influences).sum() * units / (units - 1)) if units > 1 else math.nan
+
+
+def mix(ratios: Sequence[Ratio], shares: Sequence[float]) -> Ratio:
+    """The mean of several ratios by their shares, whatever their sizes. One that counts nothing is left out."""
+    parts = [(ratio, float(share)) for ratio, share in zip(ratios, shares, strict=True) if ratio.counts.any()]
+    if not parts:
+        return ratios[0]
+    counts, whole = np.concatenate([ratio.counts for ratio, _ in parts]), sum(share for _, share in parts)
+    value = sum(ratio.value * share for ratio, share in parts) / whole
+    # A unit moves the mean only by moving its own part, so the gaps between the parts add nothing to the error.
+    influences = np.concatenate([ratio._influences() * share / whole for ratio, share in parts])
+    return Ratio(value * counts + influences * counts.sum(), counts)

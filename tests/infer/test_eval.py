@@ -6,7 +6,7 @@ import pytest
 
 from gabctl.data import Document
 from gabctl.formats import load_model, read_model, write_safetensors
-from gabctl.infer.estimates import Ratio
+from gabctl.infer.estimates import Ratio, mix
 from gabctl.infer.scoring import score_documents, token_sizes
 from gabctl.tokenizer.chat import Message, encode_conversation
 from tests.conftest import FIXTURES
@@ -111,6 +111,14 @@ def test_standard_errors_are_the_textbook_ones_for_equal_units():
     first, second = Ratio(a * 5, np.full(40, 5)), Ratio((a + b / 9) * 5, np.full(40, 5))
     assert first.estimate() == pytest.approx((a.mean(), a.std(ddof=1) / 40**0.5))
     assert second.minus(first) == pytest.approx((b.mean() / 9, b.std(ddof=1) / 9 / 40**0.5))
+
+
+def test_a_mix_has_the_mean_and_error_of_a_stratified_sample():
+    a, b = np.random.default_rng(0).standard_normal((2, 400))
+    parts = Ratio(a * 9, np.full(400, 9)), Ratio(b + 50, np.ones(400)), Ratio(np.zeros(3), np.zeros(3))
+    value, error = mix(parts, [1, 3, 4]).estimate()
+    assert value == pytest.approx((a.mean() + 3 * (b.mean() + 50)) / 4)
+    assert error == pytest.approx(math.hypot(a.std(ddof=1), 3 * b.std(ddof=1)) / 4 / 400**0.5, rel=1e-3)
 
 
 def test_models_are_compared_with_the_first(gabctl, tmp_path):
