@@ -10,7 +10,7 @@ from gabctl.infer.engine import Engine
 from gabctl.infer.estimates import Ratio
 from gabctl.infer.reply import Reply
 from gabctl.infer.settings import Settings
-from gabctl.tokenizer.chat import Message
+from gabctl.tokenizer import Message
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ def score_answers(
     def replies() -> Iterator[Reply]:
         for messages in conversations:
             conversation = Conversation(vocabulary, engine.context, messages)
-            while (answer := conversation.turns.pop().message).role != "assistant":
+            while (answer := conversation.turns.pop()).role != "assistant":
                 pass
             right.append(False)
             try:

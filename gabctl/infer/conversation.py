@@ -1,13 +1,15 @@
 """A conversation, and the prompt that it makes within a model's context."""
 
+import datetime
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cache
+from itertools import takewhile
+from typing import Any, NamedTuple
 
 from gabctl.errors import InputError
 from gabctl.infer.reply import Reply
-from gabctl.tokenizer import Vocabulary
-from gabctl.tokenizer.chat import ASSISTANT, END, USER, Message, arrange, encode_conversation, encode_turn, open_reply
+from gabctl.tokenizer import Chat, Message, Vocabulary, read_trace
 
 
 class TooLongError(InputError):
@@ -20,90 +22,86 @@ class TooLongError(InputError):
         )
 
 
-@dataclass
-class Turn:
-    message: Message
-    ids: list[int] | None = None  # as generated, or encoded when first needed
-
-
 class Prompt(NamedTuple):
     ids: list[int]
     room: int  # for the reply
     dropped: int  # the oldest messages, which did not fit
 
 
-def can_chat(vocabulary: Vocabulary) -> bool:
-    return all(vocabulary.marker(name) is not None for name in (USER, ASSISTANT, END))
-
-
 def require_chat(vocabulary: Vocabulary, model: object, instead: str) -> None:
-    if not can_chat(vocabulary):
+    if not vocabulary.can_chat:
         raise InputError(f"{model} has no chat markers in its vocabulary, so it cannot chat. {instead}")
 
 
 class Conversation:
     """It keeps every turn. Only the prompt leaves old ones out, so taking a turn back brings them in again."""
 
-    def __init__(self, vocabulary: Vocabulary, context: int, messages: Iterable[Message] = ()) -> None:
-        self.vocabulary, self.context = vocabulary, context
-        listed = list(messages)
-        self.system = [message for message in listed if message.role == "system" and message.content]
-        self.turns = [Turn(message) for message in arrange(m for m in listed if m.role != "system")]
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        context: int,
+        messages: Iterable[Message] = (),
+        tools: Sequence[dict[str, Any]] = (),
+        date: datetime.date | None = None,
+    ) -> None:
+        """A template that writes the `date` is told today's, unless another is given."""
+        self.vocabulary, self.context, self.tools, self.date = vocabulary, context, tools, date or datetime.date.today()
+        listed = [read_trace(message) for message in messages if message.content or message.role != "system"]
+        self.system = list(takewhile(lambda message: message.role == "system", listed))
+        self.turns = listed[len(self.system) :]
 
     @property
     def messages(self) -> list[Message]:
-        return [*self.system, *(turn.message for turn in self.turns)]
+        return [*self.system, *self.turns]
 
     def ask(self, text: str) -> None:
-        self.turns.append(Turn(Message("user", text)))
+        self.turns.append(Message("user", text))
 
     def record(self, reply: Reply) -> None:
-        turn = Turn(Message("assistant", reply.text, reply.thinking))
+        message = Message("assistant", reply.text, reply.thinking)
         if not reply.met_stop_string:  # whose ids hold text that nobody saw
-            first, last = encode_turn(self.vocabulary, Message("assistant", "")).tolist()
-            turn.ids = [first, *reply.history_ids, last]
-        self.turns.append(turn)
+            message = self.vocabulary.template.generated(message, reply.history_ids)
+        self.turns.append(message)
 
     def undo(self) -> str | None:
         """Take back the last question and what followed it, and return the question."""
-        for place in reversed(range(len(self.turns))):
-            if (message := self.turns[place].message).role == "user":
-                del self.turns[place:]
+        for index in reversed(range(len(self.turns))):
+            if (message := self.turns[index]).role == "user":
+                del self.turns[index:]
                 return message.content
         return None
 
-    def prompt(self, max_tokens: int, *, think: bool = False) -> Prompt:
+    def prompt(self, max_tokens: int, *, think: bool | None = None) -> Prompt:
         """The ids to reply to. If the last turn is the assistant's own, the reply goes on from it.
 
         Old turns give way until the reply has room for `max_tokens`, or for a quarter of the context if that is less.
         """
-        continues = bool(self.turns) and self.turns[-1].message.role == "assistant"
-        opening = open_reply(self.vocabulary, think=think).tolist()
         most = self.context - max(min(max_tokens, self.context // 4), 1)
+        starts = self._starts()
 
-        def from_turn(first: int) -> list[int]:
-            history = self._encode(self.turns[first:])
-            return history[:-1] if continues else history + opening
+        @cache
+        def encode(earlier: int) -> list[int]:
+            """The prompt with this many exchanges before the last."""
+            first = starts[earlier]
+            kept = [message for message in self.turns[:first] if message.role == "system"] + self.turns[first:]
+            return self.vocabulary.template.prompt(Chat(self.system + kept, self.tools, self.date), think)
 
-        # Each turn takes two markers at least, which bounds the search however many there are.
-        candidates = range(max(len(self.turns) - self.context // 2, 0), len(self.turns))
-        starts = [place for place in candidates if not place or self.turns[place].message.role == "user"] or [0]
-        first = starts.pop()
-        ids = from_turn(first)
-        while starts and len(ids) <= most and len(longer := from_turn(starts[-1])) <= most:
-            ids, first = longer, starts.pop()
+        # Growing by a factor and then bisecting never encodes much more than fits, however long the history is.
+        fits, tried = 0, min(8, len(starts) - 1)
+        while fits < tried and len(encode(tried)) <= most:
+            fits, tried = tried, min(4 * tried, len(starts) - 1)
+        fits += bisect_left(range(fits + 1, tried), True, key=lambda earlier: len(encode(earlier)) > most)
+        ids = encode(fits)
         if len(ids) >= self.context:
             raise TooLongError("the message" + ", with the system message," * bool(self.system), len(ids), self.context)
-        return Prompt(ids, self.context - len(ids), first)
+        dropped = sum(message.role != "system" for message in self.turns[: starts[fits]])
+        return Prompt(ids, self.context - len(ids), dropped)
 
-    def _encode(self, turns: Sequence[Turn]) -> list[int]:
-        ids: list[int] = []
-        if self.system:
-            joins = int(bool(turns) and turns[0].message.role == "user")
-            opening = [*self.system, *(turn.message for turn in turns[:joins])]
-            ids, turns = encode_conversation(self.vocabulary, opening)[0].tolist(), turns[joins:]
-        for turn in turns:
-            if turn.ids is None:
-                turn.ids = encode_turn(self.vocabulary, turn.message).tolist()
-            ids += turn.ids
-        return ids
+    def _starts(self) -> list[int]:
+        """The turns that a prompt may begin with, latest first: each question that follows a reply, and the first."""
+        starts, replied = [0], False
+        for index, message in enumerate(self.turns):
+            if message.role == "user" and replied:
+                starts.append(index)
+            replied = message.role != "user" and (replied or message.role == "assistant")
+        return starts[::-1]

@@ -11,7 +11,7 @@ from gabctl.infer.logprobs import TokenLogprob
 from gabctl.infer.settings import SettingError, Settings
 from gabctl.infer.text import TextStream
 from gabctl.tokenizer import END_OF_TEXT, Vocabulary
-from gabctl.tokenizer.chat import END, END_THINK, THINK
+from gabctl.tokenizer.markers import END, END_THINK, THINK
 
 Finish = Literal["stop", "length", "cancelled"]
 

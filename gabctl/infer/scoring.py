@@ -40,7 +40,7 @@ def token_sizes(vocabulary: Vocabulary, *, markers: bool) -> np.ndarray:
     """The bytes of text that each id stands for. `markers` says whether they were in the text, rather than added."""
     sizes = np.array([len(token) for token in vocabulary.tokens])
     if not markers:
-        sizes[[token for token in map(vocabulary.marker, vocabulary.reserved) if token is not None]] = 0
+        sizes[list(vocabulary.markers.values())] = 0
     return sizes
 
 

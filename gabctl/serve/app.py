@@ -12,7 +12,6 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from gabctl.errors import InputError
-from gabctl.infer.conversation import can_chat
 from gabctl.serve.guard import Guard
 from gabctl.serve.refusals import Refusal, json_response
 from gabctl.serve.requests import (
@@ -27,7 +26,6 @@ from gabctl.serve.requests import (
 from gabctl.serve.responses import ChatCompletion, Completion, TextCompletion
 from gabctl.serve.service import Service
 from gabctl.tokenizer import END_OF_TEXT
-from gabctl.tokenizer.chat import THINK
 
 BODY_BYTES = 1 << 20
 BODY_SECONDS = 30
@@ -95,8 +93,8 @@ def build_app(service: Service, api_key: str | None) -> FastAPI:
         "created": service.created,
         "owned_by": "gabctl",
         "max_model_len": service.context,
-        "chat": can_chat(vocabulary),
-        "think": service.think if vocabulary.marker(THINK) is not None else None,
+        "chat": vocabulary.can_chat,
+        "think": service.think if vocabulary.can_chat and vocabulary.template.trace else None,
     }
 
     async def respond(request: Request, body: Sampled, plan: Plan, completion: Completion) -> Response:

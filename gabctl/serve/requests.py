@@ -16,7 +16,7 @@ from gabctl.infer.reply import Reply
 from gabctl.infer.settings import Settings
 from gabctl.serve.refusals import Refusal
 from gabctl.serve.service import Service
-from gabctl.tokenizer.chat import Message
+from gabctl.tokenizer import Message
 
 MOST_REPLIES = 128  # in one request
 COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions

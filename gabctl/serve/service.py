@@ -18,7 +18,6 @@ from gabctl.infer.engine import Engine
 from gabctl.infer.reply import Reply
 from gabctl.infer.settings import Settings
 from gabctl.serve.refusals import Refusal
-from gabctl.tokenizer.chat import open_reply
 
 # Waking the HTTP thread and the client takes a core from the model, so tokens leave in bursts that no reader notices.
 FRAME_SECONDS = 0.04
@@ -55,7 +54,7 @@ class Service:
     ) -> None:
         """A `limit` on a reply's tokens replaces each endpoint's own default."""
         if think:
-            open_reply(model.vocabulary, think=True)  # refuses a vocabulary without <think>
+            model.vocabulary.template.check_think(think)
         self.name, self.vocabulary, self.context, self.think = name, model.vocabulary, model.config.context, think
         self.created = int(model.path.stat().st_mtime)
         self.capacity = slots + queue

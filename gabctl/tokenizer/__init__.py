@@ -1,4 +1,9 @@
-"""Text to ids and back: vocabularies, their training and the chat template."""
+"""Text to ids and back: vocabularies, their training, and chat templates."""
 
+from gabctl.tokenizer.characters import Characters
+from gabctl.tokenizer.gab.vocabulary import BytePairs
+from gabctl.tokenizer.markers import END_OF_TEXT
+from gabctl.tokenizer.messages import FIXED_DATE, ROLES, Chat, Message, ToolCall, read_trace
 from gabctl.tokenizer.parsing import parse_vocabulary, read_vocabulary
-from gabctl.tokenizer.vocabulary import END_OF_TEXT, BytePairs, Characters, Vocabulary
+from gabctl.tokenizer.template import ChatTemplate, chat_row
+from gabctl.tokenizer.vocabulary import Vocabulary, describe_lacking

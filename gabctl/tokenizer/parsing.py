@@ -6,8 +6,10 @@ from typing import Annotated, Any
 import msgspec
 
 from gabctl.errors import InputError
+from gabctl.tokenizer.characters import Characters
 from gabctl.tokenizer.gab.merging import MOST_IDS
-from gabctl.tokenizer.vocabulary import BytePairs, Characters, Vocabulary
+from gabctl.tokenizer.gab.vocabulary import BytePairs
+from gabctl.tokenizer.vocabulary import Vocabulary
 
 LONGEST_MARKER = 128
 MOST_MARKERS = 4096

@@ -2,14 +2,25 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from gabctl.errors import InputError
+from gabctl.tokenizer.markers import STAND_INS  # noqa: F401
+
 MARKED = 1  # markers that are written out in the row are markers, not text
 CLOSES = 2  # the row ends a document
+CONTINUES = 4  # the row does not start a document
 
-# UTF-8 never uses these bytes. The chat template writes them for its markers, which no message can then imitate.
-STAND_INS = {"<|user|>": b"\xf8", "<|assistant|>": b"\xf9", "<|end|>": b"\xfa", "<think>": b"\xfb", "</think>": b"\xfc"}
+LONGEST_WHOLE = 32 << 10  # a document of more bytes is cut into sections, a row each
+
+
+def to_utf8(text: str) -> bytes:
+    try:
+        return text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"the text is not valid Unicode at character {error.start + 1}. Send it as UTF-8.") from None
 
 
 @dataclass(frozen=True)
@@ -18,12 +29,14 @@ class Texts:
     begins: np.ndarray
     ends: np.ndarray
     flags: np.ndarray
+    prepared: Any = None  # for conversations, an array of the objects that `chat_row` gave
 
     @staticmethod
-    def of(texts: Sequence[bytes], flags: Sequence[int]) -> "Texts":
+    def of(texts: Sequence[bytes], flags: Sequence[int], prepared: Sequence[Any] | None = None) -> "Texts":
         lengths = np.fromiter(map(len, texts), np.int64, len(texts))
         ends = np.cumsum(lengths)
-        return Texts(b"".join(texts), ends - lengths, ends, np.array(flags, np.uint8))
+        objects = np.fromiter(prepared, object, len(texts)) if prepared else None
+        return Texts(b"".join(texts), ends - lengths, ends, np.array(flags, np.uint8), objects)
 
     def __len__(self) -> int:
         return len(self.ends)
@@ -40,4 +53,5 @@ class Texts:
         return self.ends - self.begins
 
     def take(self, chosen: np.ndarray) -> "Texts":
-        return Texts(self.text, self.begins[chosen], self.ends[chosen], self.flags[chosen])
+        prepared = None if self.prepared is None else self.prepared[chosen]
+        return Texts(self.text, self.begins[chosen], self.ends[chosen], self.flags[chosen], prepared)

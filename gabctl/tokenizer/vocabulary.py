@@ -1,46 +1,36 @@
-"""The two kinds of vocabulary: Gab's byte-level BPE and WikiGPT's characters."""
+"""What every tokenizer does: text to ids and back."""
 
 import hashlib
-import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
-from functools import cached_property, lru_cache
-from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from functools import cached_property
 
-import msgspec
 import numpy as np
 
 from gabctl.errors import InputError
-from gabctl.tokenizer.gab.merging import Merges, make_merges, make_scratch, merge
-from gabctl.tokenizer.gab.splitting import Rules, make_rules, split
-from gabctl.tokenizer.texts import MARKED, STAND_INS, Texts
-
-if TYPE_CHECKING:
-    from gabctl.tokenizer.gab.encoder import Encoder
-
-END_OF_TEXT = "<|endoftext|>"
-# Up to this many bytes, running the rules uncompiled is quicker than loading the compiler.
-_SHORT_BYTES = 1 << 15
-
-
-def to_utf8(text: str) -> bytes:
-    try:
-        return text.encode()
-    except UnicodeEncodeError as error:
-        raise InputError(f"the text is not valid Unicode at character {error.start + 1}. Send it as UTF-8.") from None
+from gabctl.tokenizer.template import ChatTemplate
+from gabctl.tokenizer.texts import Texts, to_utf8
 
 
 class Vocabulary(ABC):
-    """Text to ids and back."""
+    """Its methods may be called from several threads at once."""
 
+    kind: str
     size: int
-    reserved: tuple[str, ...] = ()
+    markers: Mapping[str, int] = {}  # the tokens that are no text, such as <|end|>
+    start_ids: tuple[int, ...] = ()  # what a document begins with; `encode` does not add them
+    separator: int | None = None  # what a document ends with
+    stop_ids: frozenset[int] = frozenset()  # each of them ends a reply
+    can_chat = False
 
     @cached_property
     def fingerprint(self) -> str:
-        """Equal for equal vocabularies, however their files are laid out."""
-        return hashlib.sha256(self.to_json().encode()).hexdigest()[:16]
+        """Equal for vocabularies that give the same ids, however their files are laid out."""
+        return hashlib.sha256(self._identity()).hexdigest()[:16]
+
+    def _identity(self) -> bytes:
+        return self.to_json().encode()
 
     @property
     def dtype(self) -> np.dtype:
@@ -48,29 +38,36 @@ class Vocabulary(ABC):
         return np.dtype(np.uint16 if self.size <= 1 << 16 else np.uint32)
 
     @cached_property
-    def rules(self) -> Rules:
-        return make_rules(self.reserved)
+    def template(self) -> ChatTemplate:
+        if not self.can_chat:
+            raise InputError("the vocabulary has no markers for turns, which chat needs. Use a BPE one from train-bpe.")
+        return self._make_template()
+
+    def _make_template(self) -> ChatTemplate:
+        raise NotImplementedError
+
+    def tuned(self) -> "Vocabulary":
+        """The vocabulary of a model that was fine-tuned with this one's template, which is then its own."""
+        return self
+
+    def marker(self, name: str) -> int | None:
+        return self.markers.get(name)
 
     def encode(self, text: str, *, plain: bool = False) -> np.ndarray:
         """The ids of a text, as int32. With `plain`, markers that are written out in it stay text."""
         return self.encode_utf8(to_utf8(text), plain=plain)
 
-    def decode(self, ids: Iterable[int]) -> bytes:
+    def decode(self, ids: Iterable[int], *, continues: bool = False) -> bytes:
+        """The text of ids, which `continues` one that came before if they do not start it."""
         listed = ids.tolist() if isinstance(ids, np.ndarray) else list(ids)
         if listed and not 0 <= min(listed) <= max(listed) < self.size:
             wrong = next(number for number in listed if not 0 <= number < self.size)
             raise InputError(f"the id {wrong} is not in this vocabulary, whose ids are 0 to {self.size - 1}.")
         return b"".join(map(self.tokens.__getitem__, listed))
 
-    def pieces(self, text: bytes, *, plain: bool = False) -> list[bytes]:
-        """The pieces that a short text splits into."""
-        bounds = [0] * (len(text) + 2)
-        count = split(text, 0, len(text), Rules(*_as_views(self.rules)), not plain, bounds)
-        return [text[begin:end] for begin, end in pairwise(bounds[: count + 1])]
-
-    def marker(self, name: str) -> int | None:
-        """The id of a reserved token such as `<|end|>`, if this vocabulary has it."""
-        return None
+    def lacking(self, text: bytes) -> Counter[str]:
+        """The characters of a text that its ids do not bring back."""
+        return Counter()
 
     @property
     @abstractmethod
@@ -78,108 +75,33 @@ class Vocabulary(ABC):
         """The bytes of each id."""
 
     @abstractmethod
-    def encode_utf8(self, text: bytes, *, plain: bool = False) -> np.ndarray:
-        """`encode` for valid UTF-8, in which the chat template's stand-ins are markers."""
+    def encode_utf8(self, text: bytes, *, plain: bool = False, continues: bool = False) -> np.ndarray:
+        """`encode` for valid UTF-8, which `continues` a text if it is a section other than the first."""
 
     @abstractmethod
     def encode_rows(self, rows: Texts, *, separate: bool = False) -> tuple[np.ndarray, np.ndarray]:
-        """All the rows' ids as `dtype`, and the offsets that bound each row's. Threads may call this at once.
+        """All the rows' ids as `dtype`, and the offsets that bound each row's.
 
-        With `separate`, `<|endoftext|>` follows each document if the vocabulary has it.
+        With `separate`, each document stands between `start_ids` and the `separator`.
         """
 
     @abstractmethod
+    def cut(self, text: bytes, *, marked: bool, undecided: int = 0) -> list[bytes]:
+        """Sections of a few kilobytes, whose ids are exactly the whole text's.
+
+        The start of a document is cut where the whole would be, if all but its last `undecided` bytes belong to it.
+        """
+
+    @abstractmethod
+    def pieces(self, text: bytes, *, plain: bool = False) -> list[bytes]:
+        """A short text, cut in the same way into words or so."""
+
+    @abstractmethod
     def to_json(self) -> str:
-        """The text of its `vocab.json`."""
+        """All of it, as `parse_vocabulary` reads it."""
 
 
-def _as_views(tables: Any) -> Any:
-    """Uncompiled code indexes a memoryview faster than an array, and gets integers that cannot wrap around."""
-    return [table.data if isinstance(table, np.ndarray) else table for table in tables]
-
-
-class BytePairs(Vocabulary):
-    """Ids 0 to 255 are bytes, and merge i makes id 256 + i."""
-
-    def __init__(self, reserved: Iterable[str], pairs: Sequence[tuple[int, int]]) -> None:
-        self.reserved = tuple(sorted(reserved, key=len, reverse=True))
-        self.pairs = pairs
-        self.size = 256 + len(pairs)
-        self.merges = make_merges(np.array(pairs, np.int64).reshape(-1, 2), np.arange(256, dtype=np.int32))
-        self.encode_piece = lru_cache(1 << 16)(self._encode_piece)
-        encoded = {name: self._encode_piece(name.encode()) for name in self.reserved}
-        self._markers = {name: ids[0] for name, ids in encoded.items() if len(ids) == 1}
-        for name in STAND_INS.keys() & self._markers.keys():
-            self.merges.byte_ids[ord(STAND_INS[name])] = self._markers[name]
-
-    def marker(self, name: str) -> int | None:
-        return self._markers.get(name)
-
-    @cached_property
-    def tokens(self) -> list[bytes]:
-        tokens = [bytes([byte]) for byte in range(256)]
-        for left, right in self.pairs:
-            tokens.append(tokens[left] + tokens[right])
-        return tokens
-
-    def _encode_piece(self, piece: bytes) -> list[int]:
-        ids, spans, tree = _as_views(make_scratch(len(piece)))
-        return ids[: merge(piece, 0, len(piece), Merges(*_as_views(self.merges)), ids, spans, tree)].tolist()
-
-    def encode_utf8(self, text: bytes, *, plain: bool = False) -> np.ndarray:
-        if len(text) > _SHORT_BYTES:
-            return self.encode_rows(Texts.of([text], [0 if plain else MARKED]))[0].astype(np.int32)
-        pieces = self.pieces(text, plain=plain)
-        return np.array([number for piece in pieces for number in self.encode_piece(piece)], np.int32)
-
-    @cached_property
-    def _encoder(self) -> "Encoder":
-        from gabctl.tokenizer.gab.encoder import Encoder
-
-        return Encoder(self.rules, self.merges, self.dtype)
-
-    def encode_rows(self, rows: Texts, *, separate: bool = False) -> tuple[np.ndarray, np.ndarray]:
-        return self._encoder.encode(rows, self.marker(END_OF_TEXT) if separate else None)
-
-    def to_json(self) -> str:
-        return msgspec.json.encode({"reserved": self.reserved, "merges": self.pairs}).decode()
-
-
-class Characters(Vocabulary):
-    """An id for each character. One that the vocabulary lacks becomes a newline."""
-
-    def __init__(self, characters: Sequence[str]) -> None:
-        self.characters = characters
-        self.size = len(characters)
-
-    @cached_property
-    def tokens(self) -> list[bytes]:
-        return [character.encode() for character in self.characters]
-
-    @cached_property
-    def _ids(self) -> np.ndarray:
-        """By code point; the last entry stands for all higher ones."""
-        points = [ord(character) for character in self.characters]
-        ids = np.full(max(points) + 2, self.characters.index("\n") if "\n" in self.characters else -1, np.int32)
-        ids[points] = np.arange(self.size)
-        return ids
-
-    def encode_utf8(self, text: bytes, *, plain: bool = False) -> np.ndarray:
-        points = code_points(text.decode())
-        ids = self._ids.take(points, mode="clip")
-        if ids.min(initial=0) < 0:
-            missing = chr(points[ids.argmin()])
-            raise InputError(f"the vocabulary has neither {missing!r} nor a newline to put in its place.")
-        return ids
-
-    def encode_rows(self, rows: Texts, *, separate: bool = False) -> tuple[np.ndarray, np.ndarray]:
-        texts = list(rows)
-        offsets = np.cumsum([0, *(len(text.decode()) for text in texts)])
-        return self.encode_utf8(b"".join(texts)).astype(self.dtype), offsets
-
-    def to_json(self) -> str:
-        return json.dumps({character: number for number, character in enumerate(self.characters)})
-
-
-def code_points(text: str) -> np.ndarray:
-    return np.frombuffer(text.encode("utf-32-le"), "<u4")
+def describe_lacking(lacking: Counter[str]) -> str:
+    """What to tell a user of the counts that `Vocabulary.lacking` gave."""
+    commonest = ", ".join(repr(character) for character, _ in lacking.most_common(5))
+    return f"the vocabulary lacks {lacking.total():,} of the text's characters, such as {commonest}, so they are lost"

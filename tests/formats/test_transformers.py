@@ -14,8 +14,7 @@ from hypothesis import strategies as st
 from gabctl import formats
 from gabctl.cli import app
 from gabctl.formats.transformers.tokenizer import tokenizer_config, tokenizer_json
-from gabctl.tokenizer import BytePairs, read_vocabulary
-from gabctl.tokenizer.chat import Message, encode_conversation, open_reply
+from gabctl.tokenizer import BytePairs, Chat, Message, read_vocabulary
 from tests.conftest import FIXTURES
 from tests.formats.helpers import DENSE, FAMILIES, MOE, WIKIGPT, assert_gives_the_logits_of, expected, fake_run
 
@@ -135,8 +134,8 @@ def test_wikigpt_reads_an_unknown_character_as_a_newline_and_drops_none(gabctl):
     st.booleans(),
 )
 def test_the_chat_template_is_gabctls_and_keeps_typed_markers_as_text(shakespeare, messages, think):
-    ids, scored = encode_conversation(SHAKESPEARE, messages)
-    opening = open_reply(SHAKESPEARE, think=think).tolist()
+    ids, scored = SHAKESPEARE.template.encode(Chat(messages))
+    opening = SHAKESPEARE.template.prompt(Chat([]), think)
     result = shakespeare.apply_chat_template(
         [{"role": message.role, "content": message.content, "thinking": message.thinking} for message in messages],
         add_generation_prompt=True,

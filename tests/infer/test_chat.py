@@ -12,7 +12,7 @@ from gabctl.infer.engine import Engine
 from gabctl.infer.reply import Reply
 from gabctl.infer.saved import load_chat, save_chat
 from gabctl.infer.settings import Settings
-from gabctl.tokenizer.chat import Message
+from gabctl.tokenizer import Message
 from tests.conftest import FIXTURES
 from tests.infer import models
 from tests.infer.test_generate import lines
@@ -81,7 +81,8 @@ def test_a_model_without_markers_points_to_generate(gabctl):
 def test_a_saved_chat_keeps_its_generated_ids_unless_it_is_edited(tmp_path):
     vocabulary, path = load_model(MOE).vocabulary, tmp_path / "chat.jsonl"
     chat = load_chat(Path(__file__).parent / "chat-version-1.jsonl", vocabulary, 64)
-    assert chat.messages == [Message("system", "Be brief."), Message("user", "Who?"), Message("assistant", "the", "hm")]
+    said = [(message.role, message.content, message.thinking) for message in chat.messages]
+    assert said == [("system", "Be brief.", None), ("user", "Who?", None), ("assistant", "the", "hm")]
     assert chat.turns[1].ids == [273, 292, *b"hm", 299, *b"the", 278]  # encoding "the" would merge its bytes
     save_chat(path, chat)
     assert load_chat(path, vocabulary, 64).turns == chat.turns

@@ -9,7 +9,7 @@ from gabctl.infer.conversation import Conversation, TooLongError
 from gabctl.infer.engine import PROMPT_CHUNK, Engine
 from gabctl.infer.reply import Reply
 from gabctl.infer.settings import Settings
-from gabctl.tokenizer.chat import Message
+from gabctl.tokenizer import Message
 from tests.infer import models
 
 GREEDY = Settings(temperature=0, max_tokens=8)

@@ -8,7 +8,7 @@ from gabctl.data import Document
 from gabctl.formats import load_model, read_model, write_safetensors
 from gabctl.infer.estimates import Ratio, mix
 from gabctl.infer.scoring import score_documents, token_sizes
-from gabctl.tokenizer.chat import Message, encode_conversation
+from gabctl.tokenizer import Chat, Message
 from tests.conftest import FIXTURES
 from tests.infer import models
 from tests.infer.test_generate import lines
@@ -67,7 +67,7 @@ def test_padding_and_packing_leave_the_loss_alone(backend, batch_tokens):
 def test_chat_scores_only_replies_from_a_file_or_from_shards(gabctl, tmp_path):
     model, pairs = load_model(MOE), [(prose(n, n), prose(30 - n, n)) for n in (2, 11, 26)]
     path = write_lines(tmp_path / "c.jsonl", [{"question": q, "answer": a} for q, a in pairs])
-    encoded = [encode_conversation(model.vocabulary, [Message("user", q), Message("assistant", a)]) for q, a in pairs]
+    encoded = [model.vocabulary.template.encode(Chat([Message("user", q), Message("assistant", a)])) for q, a in pairs]
     expected = np.concatenate([losses(model, ids)[scored[1:]] for ids, scored in encoded])
     score = gabctl("eval", path, "--chat", "-m", MOE, "--json").json
     assert (score["tokens"], score["loss"]) == (len(expected), pytest.approx(expected.mean(), abs=1e-5))

@@ -12,8 +12,9 @@ from gabctl.errors import InputError
 from gabctl.tokenizer import BytePairs, read_vocabulary, streams
 from gabctl.tokenizer.gab import training
 from gabctl.tokenizer.gab.counting import PieceCounts
-from gabctl.tokenizer.gab.kernels import compiled_split
+from gabctl.tokenizer.gab.kernels import kernel
 from gabctl.tokenizer.gab.letters import LETTERS
+from gabctl.tokenizer.gab.splitting import split
 from gabctl.tokenizer.texts import MARKED, Texts
 from tests.conftest import FIXTURES
 from tests.tokenizer import literal
@@ -39,6 +40,11 @@ def learn(documents, size, extra=(), weight=1):
         part.counts[:] *= weight
         counts.absorb(part)
     return training.learn_merges(counts, start, size)
+
+
+@kernel
+def compiled_split(text, begin, end, rules, marked, bounds):
+    return split(text, begin, end, rules, marked, bounds)
 
 
 def compiled_pieces(text, rules, room):
@@ -96,16 +102,21 @@ def test_training_follows_the_rules(documents, size):
     assert learn(documents, size, ODD_MARKERS).pairs == literal.train(documents, size, RESERVED)
 
 
-@given(text=texts)
-def test_no_chunk_boundary_changes_the_ids(odd, text):
-    expected = odd.encode(text).tolist()
+@pytest.mark.parametrize("plain", [False, True])
+def test_no_chunk_boundary_changes_the_ids(odd, plain, monkeypatch):
+    text = "".join(random.Random(0).choices(AWKWARD, k=60_000))
+    monkeypatch.setattr(streams, "CHUNK_BYTES", 1001)
+    chunks = list(streams.encode_stream(odd, io.BytesIO(text.encode()), "", plain=plain))
+    assert sum(len(chunk) > 0 for chunk in chunks) > 10
+    assert np.concatenate(chunks).tolist() == odd.encode(text, plain=plain).tolist()
+
+
+@given(text=texts, size=st.sampled_from([7, 16, 23]))
+def test_no_chunk_boundary_changes_the_decoded_text(odd, text, size):
+    printed = io.BytesIO(" ".join(map(str, odd.encode(text))).encode())
     with pytest.MonkeyPatch.context() as patch:
-        for size in (1, 7, 16, 23):
-            patch.setattr(streams, "CHUNK_BYTES", size)
-            assert np.concatenate(list(streams.encode_stream(odd, io.BytesIO(text.encode()), ""))).tolist() == expected
-            if size > 1:
-                printed = io.BytesIO(" ".join(map(str, expected)).encode())
-                assert b"".join(streams.decode_stream(odd, printed, "")) == text.encode()
+        patch.setattr(streams, "CHUNK_BYTES", size)
+        assert b"".join(streams.decode_stream(odd, printed, "")) == text.encode()
 
 
 def test_more_pieces_than_the_cache_holds_keep_their_ids():

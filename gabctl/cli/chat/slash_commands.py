@@ -122,7 +122,7 @@ def _load(chat: Chat, argument: str) -> None:
     loaded = load_chat(path, chat.model.vocabulary, chat.engine.context)
     chat.conversation = loaded
     for turn in loaded.turns[-2:]:
-        _tell("> " * (turn.message.role == "user") + turn.message.content)
+        _tell("> " * (turn.role == "user") + turn.content)
     _tell(f"Loaded {len(loaded.turns)} messages from {path}.")
 
 

@@ -13,7 +13,7 @@ from gabctl.infer.conversation import Conversation
 from gabctl.infer.engine import Engine
 from gabctl.infer.reply import Reply
 from gabctl.infer.settings import Settings
-from gabctl.tokenizer.chat import Message, open_reply
+from gabctl.tokenizer import Message
 
 
 class Exchange(NamedTuple):
@@ -33,7 +33,7 @@ class Chat:
         self.set_think(think)
 
     def set_think(self, think: bool) -> None:
-        open_reply(self.model.vocabulary, think=think)  # refuses a vocabulary without <think>
+        self.model.vocabulary.template.check_think(think)
         self.think = think
 
     def answer(self, question: str, interrupted: Callable[[], bool] = lambda: False) -> Exchange:

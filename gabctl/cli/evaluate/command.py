@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from gabctl.data import Reading
     from gabctl.formats import LoadedModel
     from gabctl.infer.estimates import Ratio
-    from gabctl.tokenizer.chat import Message
+    from gabctl.tokenizer import Message
 
 EXAMPLES = {
     "eval": "gabctl eval notes.txt -m runs/mini --max-bits-per-byte 2.2\n"

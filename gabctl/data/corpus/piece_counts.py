@@ -8,10 +8,10 @@ import numpy as np
 
 from gabctl.data.corpus.pipeline import Corpus, reporting
 from gabctl.data.corpus.thread_pool import ThreadPool
+from gabctl.tokenizer.characters import Characters, code_points
 from gabctl.tokenizer.gab.counting import PieceCounts
 from gabctl.tokenizer.gab.splitting import Rules
 from gabctl.tokenizer.texts import Texts
-from gabctl.tokenizer.vocabulary import Characters, code_points
 
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 

@@ -20,7 +20,7 @@ from gabctl.formats.transformers.card import model_card
 from gabctl.formats.transformers.tokenizer import pad_id, tokenizer_config, tokenizer_json
 from gabctl.runs.folder import MODEL_FILE
 from gabctl.tokenizer import END_OF_TEXT
-from gabctl.tokenizer.chat import END
+from gabctl.tokenizer.markers import END
 
 _CODE = "configuration_gab.py", "modeling_gab.py", "tokenization_gab.py"
 _SETTINGS = "config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"

@@ -1,31 +1,18 @@
 """A vocabulary as the files of a fast Transformers tokenizer, which gives the same ids as gabctl."""
 
-import json
 from collections import Counter
-from pathlib import Path
 from typing import Any
 
 from gabctl.tokenizer import END_OF_TEXT, BytePairs, Vocabulary
-from gabctl.tokenizer.chat import ASSISTANT, END, END_THINK, THINK, USER
 from gabctl.tokenizer.gab.letters import LETTERS
+from gabctl.tokenizer.gab.template import ESCAPE
+from gabctl.tokenizer.markers import END, END_THINK, THINK
 
-# A noncharacter. The chat template puts it inside a marker that someone typed, so that the marker is not matched;
-# the normalizer, which runs after that matching, takes it out again.
-_ESCAPE = "\ufdd0"
 _PAD_MARKERS = "<|pad|>", END_OF_TEXT, END
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
 # The byte-level alphabet of Tokenizers: a visible Latin-1 byte stands for itself, and the rest move up to U+0100.
 _HIDDEN_BYTES = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
 _ALPHABET = {byte: 0x100 + place for place, byte in enumerate(_HIDDEN_BYTES)}
-
-
-def _added_markers(vocabulary: Vocabulary) -> list[str]:
-    """The markers that can be added tokens. Those match inside a word or number too, and must spell their own bytes."""
-    return [
-        marker
-        for marker in vocabulary.reserved
-        if vocabulary.marker(marker) is not None and not marker[0].isalnum() and _spelling(marker.encode()) == marker
-    ]
 
 
 def _spelling(token: bytes) -> str:
@@ -57,7 +44,7 @@ def _spellings(vocabulary: BytePairs) -> list[str]:
     names = [_spelling(token) for token in vocabulary.tokens]
     repeated = {name for name, count in Counter(names).items() if count > 1}
     return [
-        f"{name}{_ESCAPE}{id}" if name in repeated and vocabulary.encode_piece(vocabulary.tokens[id]) != [id] else name
+        f"{name}{ESCAPE}{id}" if name in repeated and vocabulary.encode_piece(vocabulary.tokens[id]) != [id] else name
         for id, name in enumerate(names)
     ]
 
@@ -72,7 +59,7 @@ def _added(id: int, content: str, special: bool) -> dict[str, Any]:
 
 
 def _byte_pairs(vocabulary: BytePairs) -> dict[str, Any]:
-    names, added = _spellings(vocabulary), _added_markers(vocabulary)
+    names, added = _spellings(vocabulary), vocabulary.standalone_markers
     merges = [
         (names[left], names[right])
         for name, (left, right) in zip(names[256:], vocabulary.pairs, strict=True)
@@ -80,13 +67,13 @@ def _byte_pairs(vocabulary: BytePairs) -> dict[str, Any]:
     ]
     pattern = _split_pattern([marker for marker in vocabulary.reserved if marker not in added])
     split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
-    unescape = [_replace({"String": marker[0] + _ESCAPE + marker[1:]}, marker) for marker in reversed(added)]
+    unescape = [_replace({"String": marker[0] + ESCAPE + marker[1:]}, marker) for marker in reversed(added)]
     return {
         # A trace's markers are not special, so that `skip_special_tokens` still shows where the answer starts.
         "added_tokens": [_added(names.index(marker), marker, marker not in (THINK, END_THINK)) for marker in added],
         "normalizer": {"type": "Sequence", "normalizers": unescape},
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [split, _BYTE_LEVEL]},
-        "decoder": {"type": "Sequence", "decoders": [_replace({"Regex": f"{_ESCAPE}[0-9]+"}, ""), _BYTE_LEVEL]},
+        "decoder": {"type": "Sequence", "decoders": [_replace({"Regex": f"{ESCAPE}[0-9]+"}, ""), _BYTE_LEVEL]},
         "model": {"type": "BPE", "vocab": {name: id for id, name in enumerate(names)}, "merges": merges},
     }
 
@@ -109,7 +96,6 @@ def tokenizer_json(vocabulary: Vocabulary) -> dict[str, Any]:
 
 
 def tokenizer_config(vocabulary: Vocabulary, context: int) -> dict[str, Any]:
-    added = _added_markers(vocabulary)
     config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "model_max_length": context,
@@ -121,8 +107,6 @@ def tokenizer_config(vocabulary: Vocabulary, context: int) -> dict[str, Any]:
     if not isinstance(vocabulary, BytePairs):
         name = "CharacterTokenizer"
         config |= {"tokenizer_class": name, "auto_map": {"AutoTokenizer": [None, f"tokenization_gab.{name}"]}}
-    if {USER, ASSISTANT, END} <= set(added):
-        settings = f"{{%- set markers, escape = {json.dumps(added)}, {json.dumps(_ESCAPE)} -%}}\n"
-        template = Path(__file__).with_name("chat_template.jinja").read_text("utf-8")
-        config |= {"eos_token": END, "chat_template": settings + template}
+    if vocabulary.can_chat:
+        config |= {"eos_token": END, "chat_template": vocabulary.template.jinja}
     return config

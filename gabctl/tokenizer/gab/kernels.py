@@ -11,7 +11,7 @@ from numba.extending import intrinsic, overload, register_jitable
 
 from gabctl.jit import compiled
 from gabctl.tokenizer.gab.merging import earliest, enter, homes, merge, merged_id
-from gabctl.tokenizer.gab.splitting import Rules, kind_at, marker_length, split, unsigned
+from gabctl.tokenizer.gab.splitting import kind_at, marker_length, split, unsigned
 
 # These loops allocate nothing. Counting references to their arrays would cost more than the rest of their work.
 _OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy"}
@@ -34,11 +34,6 @@ for _function in (kind_at, homes, merged_id, enter, earliest):
     inlined(_function)
 for _large_function in (marker_length, split, merge):
     register_jitable(**_OPTIONS)(_large_function)
-
-
-@kernel
-def compiled_split(text: Any, begin: int, end: int, rules: Rules, marked: bool, bounds: Any) -> int:
-    return split(text, begin, end, rules, marked, bounds)
 
 
 @overload(unsigned, jit_options={"forceinline": True})

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gabctl.errors import InputError
-from gabctl.tokenizer.chat import ASSISTANT, END, END_THINK, THINK, USER
 from gabctl.tokenizer.gab.counting import PieceCounts
 from gabctl.tokenizer.gab.kernels import inlined, kernel
 from gabctl.tokenizer.gab.merging import ID_BITS, MOST_IDS
+from gabctl.tokenizer.gab.vocabulary import BytePairs
+from gabctl.tokenizer.markers import ASSISTANT, END, END_OF_TEXT, END_THINK, THINK, USER
 from gabctl.tokenizer.parsing import LONGEST_MARKER, MOST_MARKERS
-from gabctl.tokenizer.vocabulary import END_OF_TEXT, BytePairs, to_utf8
+from gabctl.tokenizer.texts import to_utf8
 
 USUAL_MARKERS = (USER, ASSISTANT, END, END_OF_TEXT, THINK, END_THINK, "<|pad|>")
 _NONE = -1
