@@ -22,7 +22,7 @@ def convert(
     ],
     dtype: DtypeOption = None,
     to: Annotated[
-        Literal["transformers"] | None, typer.Option("--to", help="Write a folder that this library loads.")
+        str | None, typer.Option("--to", metavar="LIBRARY", help="Write a folder for this library: transformers.")
     ] = None,
     config: Annotated[
         Path | None, typer.Option("--config", metavar="FILE", help="A config.json that gives SRC's shape.")
@@ -46,7 +46,7 @@ def convert(
     """Convert a model between flat weights, safetensors and a Transformers folder."""
     from gabctl import formats
 
-    target = to or formats.target_of(destination)
+    target = formats.output_format(destination, to)
     vocabulary_file = None if vocabulary is None else formats.vocabulary_source(vocabulary, output.progress)
     file = formats.open_model_file(
         formats.find_model(source, output.progress),
@@ -64,11 +64,11 @@ def convert(
         other_inputs=filter(None, [config, vocabulary_file]),
         progress=output.progress,
     )
-    size = (destination / "model.safetensors" if to else destination).stat().st_size
+    size = result.weights.stat().st_size
     if as_json:
-        fields = {"format": target, "dtype": result.dtype, "bytes": size, "written": result.written}
+        fields = {"format": target.name, "dtype": result.dtype, "bytes": size, "written": result.written}
         output.print_json({"path": str(destination), **fields})
     elif result.written:
-        output.say(f"Wrote {destination} ({target}, {result.dtype}, {output.scaled(size, 'B')}).")
+        output.say(f"Wrote {destination} ({target.name}, {result.dtype}, {output.scaled(size, 'B')}).")
     else:
         output.say(f"{destination} already holds the same tensors, so nothing was written.")

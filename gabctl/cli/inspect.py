@@ -74,6 +74,7 @@ def _inspect_run(folder: Path, as_json: bool) -> None:
 
 def _inspect_vocabulary(path: Path, as_json: bool) -> None:
     from gabctl.data import describe_vocabulary
+    from gabctl.formats import MODEL_SUFFIXES
     from gabctl.tokenizer import read_vocabulary
 
     try:
@@ -83,7 +84,7 @@ def _inspect_vocabulary(path: Path, as_json: bool) -> None:
             raise
         raise InputError(
             f"{path} is not something that inspect describes. "
-            "Name a vocab.json, a .safetensors, .weights, .checkpoint or .bin model, a shard folder or a run."
+            f"Name a vocab.json, a model ({MODEL_SUFFIXES}), a shard folder or a run."
         ) from None
     output.show({"kind": "vocabulary", **describe_vocabulary(vocabulary)}, as_json)
 

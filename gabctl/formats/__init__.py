@@ -1,6 +1,6 @@
 """Model files in and out, and finding them."""
 
-from gabctl.formats.converter import convert, target_of
+from gabctl.formats.converter import convert
 from gabctl.formats.families import read_config
 from gabctl.formats.flat import write_flat
 from gabctl.formats.memory_maps import release, row_major
@@ -14,7 +14,8 @@ from gabctl.formats.reader import (
     read_model,
     vocabulary_source,
 )
+from gabctl.formats.registry import MODEL_SUFFIXES, output_format
 from gabctl.formats.safetensors.model import write_safetensors
 from gabctl.formats.safetensors.tensor_file import Layout, read_tensors, stream_tensors, write_tensors
 from gabctl.formats.sources.model_name import NoModelError, find_model
-from gabctl.formats.summary import describe_model
+from gabctl.formats.summary import describe_model, weight_bytes

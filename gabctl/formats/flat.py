@@ -14,11 +14,21 @@ import numpy as np
 from gabctl import ops
 from gabctl.errors import InputError
 from gabctl.files import write_whole
-from gabctl.formats.families import ForeignModelError, NoConfigError, read_config, read_json
+from gabctl.formats.families import ForeignModelError, NoConfigError, read_config
+from gabctl.formats.json_files import read_json
 from gabctl.formats.memory_maps import ProgressBar, map_file, no_progress, release, write_arrays
-from gabctl.formats.model_file import Heads, ModelFile, Pieces, RouterPlace, StoredModel, cast_releasing, expert_part
+from gabctl.formats.model_file import (
+    Format,
+    Heads,
+    ModelFile,
+    Pieces,
+    RouterPlace,
+    StoredModel,
+    cast_releasing,
+    expert_part,
+)
 from gabctl.formats.model_record import Record, parse_record, record_text
-from gabctl.model import GAB_1B, GAB_100M, ModelConfig, count_parameters, family_of, tensors
+from gabctl.model import FAMILIES, GAB_1B, GAB_100M, ModelConfig, count_parameters, family_of, tensors
 from gabctl.model.tensors import EMBEDDING
 
 log = logging.getLogger(__name__)
@@ -142,7 +152,7 @@ def _pieces(path: Path, data: mmap.mmap, config: ModelConfig, router: RouterPlac
     return pieces
 
 
-def open_flat(path: Path, config: ModelConfig | None, router: RouterPlace | None) -> ModelFile:
+def _open(path: Path, config: ModelConfig | None, router: RouterPlace | None) -> ModelFile:
     data, record, described_by = map_file(path), Record(), None
     if record_path(path).exists():
         described_by = record_path(path)
@@ -195,3 +205,24 @@ def write_flat(
         record.flush()  # a full disk must show before the weights take their place
         with write_whole(path, sync=False) as file, progress(f"Writing {path.name}", size, "B") as advance:
             write_arrays(file, size, _placed(stored, router), advance, stored.check)
+
+
+def _admit(source: ModelFile, dtype: ops.Dtype | None) -> ops.Dtype:
+    if (family := family_of(source.config)) != "gab":
+        raise InputError(
+            f"{source.files[0]} is {FAMILIES[family].title}, and a flat file has places only for Gab's tensors. "
+            "Convert it to .safetensors, or pass --to transformers."
+        )
+    if dtype not in (None, "f32"):
+        raise InputError(f"a flat file holds only float32. For --dtype {dtype}, write a .safetensors file.")
+    return "f32"
+
+
+FLAT = Format(
+    "flat",
+    (".weights",),
+    _open,
+    write=lambda path, stored, options: write_flat(path, stored, options.router, progress=options.progress),
+    outputs=lambda path: [path, record_path(path)],
+    admit=_admit,
+)

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from gabctl import ops
-from gabctl.formats.memory_maps import arrays_of, release, row_major
+from gabctl.formats.memory_maps import ProgressBar, arrays_of, no_progress, release, row_major
 from gabctl.mapped import guard
 from gabctl.model import ModelConfig, tensors
 from gabctl.model.tensors import EMBEDDING
@@ -93,6 +93,29 @@ class ModelFile:
             weight = piece.joined() if isinstance(piece, Heads) else piece
             weights[name] = weight if tensor.is_matrix else ops.cast(weight, "f32")
         return StoredModel(self.config, weights, self.vocabulary, self.provenance)
+
+
+@dataclass(frozen=True)
+class WriteOptions:
+    dtype: ops.Dtype | None = None  # None keeps each tensor's
+    router: RouterPlace = "before"
+    progress: ProgressBar = no_progress
+
+
+@dataclass(frozen=True)
+class Format:
+    """One way to store a model. `registry.py` lists them."""
+
+    name: str
+    suffixes: tuple[str, ...] = ()  # none for a folder, which `convert --to NAME` writes
+    # Reads a header. A config or router place that is given comes before the file's own.
+    open: Callable[[Path, ModelConfig | None, RouterPlace | None], ModelFile] | None = None
+    found_as: tuple[str, ...] = ()  # if other files share its suffixes: the names that mark a model in a folder
+    write: Callable[[Path, StoredModel, WriteOptions], None] | None = None
+    outputs: Callable[[Path], list[Path]] = lambda path: [path]  # the files that `write` makes, the weights first
+    # Refuses a model or precision that the format cannot hold, and returns the precision to write.
+    admit: Callable[[ModelFile, ops.Dtype | None], ops.Dtype | None] = lambda source, dtype: dtype
+    owns: Callable[[Path], bool] = lambda path: True  # whether what is at this output may ever be replaced
 
 
 def expert_part(weight: ops.Stored, expert: int) -> ops.Part:

@@ -8,7 +8,8 @@ from typing import Any
 import msgspec
 
 from gabctl.errors import check_version
-from gabctl.formats.families import checked, config_fields, parse_config
+from gabctl.formats.families import config_fields, parse_config
+from gabctl.formats.json_files import checked
 from gabctl.formats.model_file import Provenance, RouterPlace, StoredModel
 from gabctl.model import ModelConfig
 from gabctl.tokenizer import Vocabulary, parse_vocabulary

@@ -17,7 +17,7 @@ from gabctl.errors import InputError
 from gabctl.formats.families import config_beside
 from gabctl.formats.families.tensor_names import place_tensors
 from gabctl.formats.memory_maps import map_file
-from gabctl.formats.model_file import ModelFile
+from gabctl.formats.model_file import Format, ModelFile, RouterPlace
 from gabctl.model import ModelConfig
 
 _STORAGES: dict[str, np.dtype] = {
@@ -116,7 +116,10 @@ def read_torch_zip(path: Path) -> dict[str, np.ndarray]:
         raise InputError(f"{path} is cut off or damaged ({str(error)[:200]}). Download or copy it again.") from None
 
 
-def open_torch_zip(path: Path, config: ModelConfig | None) -> ModelFile:
+def _open(path: Path, config: ModelConfig | None, router: RouterPlace | None) -> ModelFile:
     files = (path,) if config else (path, path.with_name("config.json"))
     config = config or config_beside(path)
     return ModelFile.of("pytorch", files, config, place_tensors(path, config, read_torch_zip(path)))
+
+
+PYTORCH = Format("pytorch", (".bin", ".pt", ".pth"), _open, found_as=("pytorch_model.bin",))

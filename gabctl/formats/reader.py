@@ -10,21 +10,15 @@ import numpy as np
 
 from gabctl import ops
 from gabctl.errors import InputError
-from gabctl.formats.flat import open_flat
 from gabctl.formats.memory_maps import ProgressBar, no_progress, release
 from gabctl.formats.model_file import ModelFile, RouterPlace, StoredModel, cast_releasing, expert_part
-from gabctl.formats.pytorch import open_torch_zip
-from gabctl.formats.safetensors.model import INDEX_SUFFIX, open_safetensors
+from gabctl.formats.registry import MODEL_SUFFIXES, format_of
 from gabctl.formats.sources import hub
 from gabctl.formats.sources.model_name import find_model, is_hub_name
 from gabctl.model import ModelConfig, Transformer, tensors
 from gabctl.tokenizer import Vocabulary, read_vocabulary
 
 log = logging.getLogger(__name__)
-
-_SAFETENSORS = ".safetensors", ".checkpoint", INDEX_SUFFIX
-_TORCH = ".bin", ".pt", ".pth"
-_ENDINGS = ".weights", *_SAFETENSORS, *_TORCH
 
 
 @dataclass(frozen=True)
@@ -41,18 +35,14 @@ class LoadedModel:
 
 
 def is_vocabulary_file(path: Path) -> bool:
-    return path.exists() and not path.is_dir() and not path.name.lower().endswith(_ENDINGS)
+    return path.exists() and not path.is_dir() and not format_of(path)
 
 
 def _open_weights(path: Path, config: ModelConfig | None, router: RouterPlace | None) -> ModelFile:
-    name = path.name.lower()
-    if name.endswith(".weights"):
-        return open_flat(path, config, router)
-    if name.endswith(_SAFETENSORS):
-        return open_safetensors(path, config)
-    if name.endswith(_TORCH):
-        return open_torch_zip(path, config)
-    raise InputError(f"{path} is not a model file: its name must end in .safetensors, .weights, .checkpoint or .bin.")
+    format = format_of(path)
+    if format is None or format.open is None:
+        raise InputError(f"{path} is not a model file: its name must end in one of {MODEL_SUFFIXES}.")
+    return format.open(path, config, router)
 
 
 def open_model_file(

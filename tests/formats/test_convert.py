@@ -10,6 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gabctl import formats, ops
+from gabctl.formats.flat import FLAT
+from gabctl.formats.safetensors.model import SAFETENSORS
 from gabctl.model import ModelConfig, tensors
 from tests.formats.helpers import (
     DENSE,
@@ -69,9 +71,9 @@ def test_any_bits_of_any_shape_survive_the_round_trip(tmp_path_factory, router, 
     data = np.random.default_rng(0).bytes(4 * sum(tensor.size for tensor in tensors(config).values()))
     (folder / "any.weights").write_bytes(data)
     source = formats.open_model_file(folder / "any.weights", config=config, router=router)
-    formats.convert(source, folder / "any.safetensors", "safetensors")
-    assert not formats.convert(source, folder / "any.safetensors", "safetensors").written
-    formats.convert(formats.open_model_file(folder / "any.safetensors"), folder / "back.weights", "flat", router=router)
+    formats.convert(source, folder / "any.safetensors", SAFETENSORS)
+    assert not formats.convert(source, folder / "any.safetensors", SAFETENSORS).written
+    formats.convert(formats.open_model_file(folder / "any.safetensors"), folder / "back.weights", FLAT, router=router)
     assert (folder / "back.weights").read_bytes() == data
     assert formats.open_model_file(folder / "back.weights").router == (router if config.experts else None)
 

@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 
 from gabctl import formats
 from gabctl.errors import InputError
+from gabctl.formats.safetensors.model import SAFETENSORS
 from tests.conftest import FIXTURES
 from tests.formats.helpers import DENSE, MOE, WIKIGPT, described, files_in, published, published_arrays, sharded
 
@@ -164,7 +165,7 @@ def test_a_damaged_header_is_refused_or_harmless(tmp_path_factory, source, damag
         data[place] = byte
     path.write_bytes(data)
     try:
-        formats.convert(formats.open_model_file(path), path.with_name("out.safetensors"), "safetensors")
+        formats.convert(formats.open_model_file(path), path.with_name("out.safetensors"), SAFETENSORS)
     except InputError as error:
         assert path.name in str(error)
     else:

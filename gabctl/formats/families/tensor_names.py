@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import TypeAlias
@@ -10,6 +11,7 @@ import numpy as np
 
 from gabctl import ops
 from gabctl.errors import InputError
+from gabctl.formats.families import SPELLINGS
 from gabctl.formats.model_file import Heads, Pieces, file_name
 from gabctl.model import ModelConfig, Tensor, tensors
 from gabctl.model.tensors import EMBEDDING, OUTPUT
@@ -17,78 +19,30 @@ from gabctl.model.tensors import EMBEDDING, OUTPUT
 # A name in `model.tensors` and the number of the expert or head, if the file keeps them apart; None for a buffer.
 Place: TypeAlias = tuple[str, int | None] | None
 
-CHECKPOINT_EMBEDDING = "model.tok_emb"
-_WIKIGPT_EMBEDDING = "token_embedding_table.weight"
 _SHOWN = 6
-_BLOCK = r"(?:model\.)?layers\.(?P<layer>\d{1,6})\.(?:mlp|moe|block_sparse_moe|feed_forward|ffn)\."
-_ROUTER = re.compile(_BLOCK + r"(?:router|gate)(?:\.gate|\.proj|\.linear)?(?:[._]weight)?")
-_EXPERT = re.compile(_BLOCK + r"(?:experts|switch_mlp)[._](?:(?P<expert>\d{1,6})\.)?(?P<part>[a-z_.]+)")
-_EXPERT_PARTS = {
-    "up_proj.weight": re.compile(r"up(_proj)?([._]weight)?"),
-    "down_proj.weight": re.compile(r"down(_proj)?([._]weight)?"),
-    "up_bias": re.compile(r"(up(_proj)?[._])?bias"),
-}
-
-_CHECKPOINT_NAMES = {
-    CHECKPOINT_EMBEDDING: EMBEDDING,
-    "model.final_norm.gamma": "model.norm.weight",
-    "attn_norm.gamma": "input_layernorm.weight",
-    **{f"W{letter}": f"self_attn.{letter}_proj.weight" for letter in "qkvo"},
-    "mlp_norm.gamma": "post_attention_layernorm.weight",
-    "Wup": "mlp.up_proj.weight",
-    "Wdown": "mlp.down_proj.weight",
-    "bias": "mlp.up_bias",
-}
-_WIKIGPT_NAMES = {
-    _WIKIGPT_EMBEDDING: EMBEDDING,
-    **{
-        f"{theirs}.{part}": f"{ours}.{part}"
-        for theirs, ours in [
-            ("ln_f", "model.norm"),
-            ("ln1", "input_layernorm"),
-            ("ln2", "post_attention_layernorm"),
-            ("sa.proj", "self_attn.o_proj"),
-        ]
-        for part in ("weight", "bias")
-    },
-    **{f"{theirs}.weight": f"self_attn.{theirs[0]}_proj.weight" for theirs in ("query", "key", "value")},
-    "ffwd.w1.weight": "mlp.up_proj.weight",
-    "ffwd.w2.weight": "mlp.down_proj.weight",
-    "ffwd.w3.weight": "mlp.gate_proj.weight",
-}
+_BUFFER = re.compile(r"opt\..*|(.*\.)?(tril|freqs_cis|rotary_emb\.inv_freq)")
+_BLOCK = re.compile(r"(?:model\.)?(?:layers|blocks)\.(\d{1,6})\.")
+_PIECE = re.compile(r"(?<=[._])\d{1,6}(?=\.)")
 
 
-def _number(digits: str | None) -> int | None:
-    return None if digits is None else int(digits)
+@lru_cache(256)
+def _renamed(name: str) -> str:
+    for spelling in SPELLINGS:
+        matches = (ours for pattern, ours in spelling.patterns.items() if re.fullmatch(pattern, name))
+        if ours := spelling.tensors.get(name) or next(matches, None):
+            return ours
+    return name
 
 
-def _gab_place(name: str) -> Place:
-    """The published names. A mixture's are unconfirmed, so the usual spellings of each are taken."""
-    if name.endswith("rotary_emb.inv_freq"):
+def _place(name: str) -> Place:
+    """No name means one tensor in one family and another in the next, so all families' names are tried."""
+    if _BUFFER.fullmatch(name):
         return None
-    if router := _ROUTER.fullmatch(name):
-        return f"model.layers.{router['layer']}.mlp.router.weight", None
-    if match := _EXPERT.fullmatch(name):
-        for part, spellings in _EXPERT_PARTS.items():
-            if spellings.fullmatch(match["part"]):
-                return f"model.layers.{match['layer']}.mlp.experts.{part}", _number(match["expert"])
-    return name, None
-
-
-def _checkpoint_place(name: str) -> Place:
-    if name.startswith("opt."):
-        return None
-    if block := re.fullmatch(r"model\.blocks\.(\d+)\.(.+)", name):
-        return f"model.layers.{block[1]}.{_CHECKPOINT_NAMES.get(block[2])}", None
-    return _CHECKPOINT_NAMES.get(name, name), None
-
-
-def _wikigpt_place(name: str) -> Place:
-    if name.rpartition(".")[2] in ("tril", "freqs_cis"):
-        return None
-    if block := re.fullmatch(r"blocks\.(\d+)\.(?:sa\.heads\.(\d{1,6})\.)?(.+)", name):
-        return f"model.layers.{block[1]}.{_WIKIGPT_NAMES.get(block[3])}", _number(block[2])
-    return _WIKIGPT_NAMES.get(name, name), None
+    if not (block := _BLOCK.match(name)):
+        return _renamed(name), None
+    rest = name[block.end() :]
+    piece = _PIECE.search(rest)
+    return f"model.layers.{block[1]}.{_renamed(_PIECE.sub('N', rest))}", piece and int(piece[0])
 
 
 def _listed(names: Iterable[str]) -> str:
@@ -133,14 +87,12 @@ def _whole(source: Path, name: str, tensor: Tensor, found: dict[int | None, ops.
 
 
 def place_tensors(source: Path, config: ModelConfig, named: Mapping[str, ops.Part]) -> Pieces:
-    """The model's tensors from a file's, in whichever of the three namings its embedding shows."""
-    namings = {CHECKPOINT_EMBEDDING: _checkpoint_place, _WIKIGPT_EMBEDDING: _wikigpt_place}
-    place = next((naming for sign, naming in namings.items() if sign in named), _gab_place)
+    """The model's tensors from a file's."""
     table = tensors(config)
     found: dict[str, dict[int | None, ops.Part]] = {name: {} for name in table}
     left_over = []
     for theirs, part in named.items():
-        if (placed := place(theirs)) is None:
+        if (placed := _place(theirs)) is None:
             continue
         name, index = placed
         if name not in table:

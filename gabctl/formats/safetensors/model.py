@@ -9,10 +9,12 @@ import numpy as np
 
 from gabctl import ops
 from gabctl.errors import InputError
-from gabctl.formats.families import checked, checkpoint_config, config_beside, parse_json, read_json
-from gabctl.formats.families.tensor_names import CHECKPOINT_EMBEDDING, place_tensors
+from gabctl.formats.families import config_beside
+from gabctl.formats.families.gab import CHECKPOINT, CHECKPOINT_EMBEDDING
+from gabctl.formats.families.tensor_names import place_tensors
+from gabctl.formats.json_files import checked, parse_json, read_json
 from gabctl.formats.memory_maps import ProgressBar, no_progress
-from gabctl.formats.model_file import ModelFile, StoredModel, cast_releasing, parts
+from gabctl.formats.model_file import Format, ModelFile, RouterPlace, StoredModel, WriteOptions, cast_releasing, parts
 from gabctl.formats.model_record import Record, parse_record, record_text
 from gabctl.formats.safetensors.tensor_file import Layout, read_tensors, stream_tensors
 from gabctl.model import ModelConfig
@@ -86,12 +88,13 @@ def _open_checkpoint(
         bias = arrays.get("model.blocks.0.bias")
         if "config" not in metadata or bias is None:
             raise InputError(f"{path} is a checkpoint without its config or first block. Save or copy it again.")
-        config = checkpoint_config(metadata["config"], bias.size, path)
+        place = f"the config in {path}"
+        config = CHECKPOINT.read(parse_json(metadata["config"], place), place, {"hidden": bias.size})
     turned = {name: array if name == CHECKPOINT_EMBEDDING else array.T for name, array in arrays.items()}
     return ModelFile.of("checkpoint", (path,), config, place_tensors(path, config, turned))
 
 
-def open_safetensors(path: Path, config: ModelConfig | None) -> ModelFile:
+def _open(path: Path, config: ModelConfig | None, router: RouterPlace | None) -> ModelFile:
     files, metadata = [path], dict[str, str]()
     if path.name.lower().endswith(INDEX_SUFFIX):
         shards, arrays = _read_shards(path)
@@ -151,3 +154,13 @@ def write_safetensors(
     metadata = {"format": "pt", _RECORD_KEY: record_text(stored)}  # Transformers asks for the first
     arrays = ((name, adjust(name, array)) for name, array in file_arrays(stored, dtype))
     stream_tensors(path, planned, arrays, metadata, sync=sync, progress=progress, check=stored.check)
+
+
+def _write(path: Path, stored: StoredModel, options: WriteOptions) -> None:
+    # Like `cp`, a conversion leaves flushing to the system: the source is still there.
+    write_safetensors(path, stored, options.dtype, sync=False, progress=options.progress)
+
+
+SAFETENSORS = Format("safetensors", (".safetensors",), _open, write=_write)
+SHARDS = Format("shards", (INDEX_SUFFIX,), _open)
+AUTHORS_CHECKPOINT = Format("checkpoint", (".checkpoint",), _open)

@@ -3,10 +3,11 @@
 from collections.abc import Iterable
 
 from gabctl.errors import InputError
+from gabctl.formats.registry import FORMATS
 from gabctl.formats.safetensors.model import INDEX_SUFFIX
 from gabctl.runs.folder import MODEL_FILE
 
-_WEIGHTS_ENDINGS = (".safetensors", INDEX_SUFFIX, ".weights", ".checkpoint", "pytorch_model.bin")
+_WEIGHTS_ENDINGS = tuple(ending for format in FORMATS if format.open for ending in format.found_as or format.suffixes)
 
 
 def choose_weights(names: Iterable[str], place: object) -> str | None:

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from gabctl.errors import GabError, InputError
-from gabctl.formats.families import parse_config, read_json
+from gabctl.formats.families import parse_config
+from gabctl.formats.json_files import read_json
 from gabctl.formats.memory_maps import ProgressBar
 from gabctl.formats.safetensors.model import INDEX_SUFFIX, shard_names
 from gabctl.formats.sources.folder import choose_weights

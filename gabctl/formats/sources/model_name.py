@@ -7,6 +7,7 @@ from pathlib import Path
 from gabctl.errors import InputError
 from gabctl.formats.families import read_config
 from gabctl.formats.memory_maps import ProgressBar, no_progress
+from gabctl.formats.registry import MODEL_SUFFIXES, format_of
 from gabctl.formats.sources import hub
 from gabctl.formats.sources.folder import choose_weights
 from gabctl.runs.folder import is_run, run_model
@@ -14,7 +15,6 @@ from gabctl.runs.folder import is_run, run_model
 log = logging.getLogger(__name__)
 
 _RUNS = Path("runs")
-_FILE_SUFFIXES = (".safetensors", ".weights", ".checkpoint", ".bin", ".json")
 
 
 class NoModelError(InputError):
@@ -36,7 +36,7 @@ def is_hub_name(name: str | Path) -> bool:
         and bool(hub.NAME.fullmatch(name))
         and not Path(path.parts[0]).exists()
         and path.parts[0] not in (_RUNS.name, "data")
-        and path.suffix.lower() not in _FILE_SUFFIXES
+        and not (format_of(path) or path.suffix.lower() == ".json")
     )
 
 
@@ -57,7 +57,7 @@ def _named(name: str | Path, progress: ProgressBar) -> Path:
         raise InputError(f"the run {path} has not saved a checkpoint yet. Let it train for longer.")
     if (path / "config.json").exists():
         read_config(path / "config.json")  # another architecture is the likelier cause
-    raise InputError(f"{path} holds no .safetensors, .weights, .checkpoint or pytorch_model.bin. Check the path.")
+    raise InputError(f"{path} holds no model file ({MODEL_SUFFIXES}). Check the path.")
 
 
 def _newest_run() -> Path | None:

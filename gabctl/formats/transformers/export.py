@@ -3,17 +3,15 @@
 import json
 import os
 import shutil
-from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from gabctl import ops
 from gabctl.errors import InputError
-from gabctl.files import check_output
-from gabctl.formats.families import config_fields, read_json
-from gabctl.formats.memory_maps import ProgressBar
-from gabctl.formats.model_file import StoredModel
+from gabctl.formats.families import config_fields
+from gabctl.formats.json_files import read_json
+from gabctl.formats.model_file import Format, ModelFile, StoredModel, WriteOptions
 from gabctl.formats.model_record import VERSION
 from gabctl.formats.safetensors.model import write_safetensors
 from gabctl.formats.transformers.card import model_card
@@ -29,28 +27,21 @@ _MARK = "gabctl_export_version"
 _TORCH_DTYPES = {"f32": "float32", "bf16": "bfloat16", "f16": "float16"}
 
 
-def is_export(folder: Path) -> bool:
+def _is_export(folder: Path) -> bool:
     """Whether gabctl wrote this folder's model files."""
     with suppress(InputError, OSError):
         return _MARK in read_json(folder / "config.json")
     return False
 
 
-def check_export_folder(folder: Path, *, force: bool, inputs: Iterable[Path]) -> None:
-    """A folder that is in use needs `force`, and even then loses only the files of an earlier export."""
-    if not folder.exists():
-        return
-    if not folder.is_dir():
-        raise InputError(f"{folder} is a file, and a Transformers model is a folder. Choose another output.")
-    for name in _FILES:
-        check_output(folder / name, force=True, inputs=inputs)
-    taken = [name for name in _FILES if (folder / name).exists()]
-    if taken and not is_export(folder):
+def _admit(source: ModelFile, dtype: ops.Dtype | None) -> ops.Dtype | None:
+    if (dtype or source.dtype) not in _TORCH_DTYPES:
         raise InputError(
-            f"{folder / taken[0]} is not from a gabctl export, and would be replaced. Choose another output."
+            f"Transformers cannot load gabctl's {dtype or source.dtype} weights. Pass --dtype f32 or --dtype bf16."
         )
-    if any(folder.iterdir()):
-        check_output(folder, force=force)
+    if source.vocabulary is None:
+        raise InputError(f"{source.files[0]} comes without a vocabulary, which the tokenizer needs. Pass -v VOCAB.")
+    return dtype
 
 
 def _texts(stored: StoredModel, dtype: str, name: str) -> dict[str, str]:
@@ -82,15 +73,15 @@ def _texts(stored: StoredModel, dtype: str, name: str) -> dict[str, str]:
     }
 
 
-def write_export(folder: Path, stored: StoredModel, dtype: ops.Dtype | None, progress: ProgressBar) -> None:
+def _write(folder: Path, stored: StoredModel, options: WriteOptions) -> None:
     """Everything is written to a hidden folder first, so a failure leaves `folder` as it was."""
     name = folder.resolve().name
     partial = (folder if folder.exists() else folder.parent) / f".{name}.{os.getpid()}.partial"
     partial.mkdir(parents=True)
     try:
-        for file, text in _texts(stored, dtype or stored.dtype, name).items():
+        for file, text in _texts(stored, options.dtype or stored.dtype, name).items():
             (partial / file).write_text(text, "utf-8")
-        write_safetensors(partial / MODEL_FILE, stored, dtype, sync=False, progress=progress)
+        write_safetensors(partial / MODEL_FILE, stored, options.dtype, sync=False, progress=options.progress)
         if folder.exists():
             for file in _FILES:
                 (partial / file).replace(folder / file)
@@ -101,3 +92,12 @@ def write_export(folder: Path, stored: StoredModel, dtype: ops.Dtype | None, pro
         raise
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+TRANSFORMERS = Format(
+    "transformers",
+    write=_write,
+    outputs=lambda folder: [folder / name for name in reversed(_FILES)],
+    admit=_admit,
+    owns=_is_export,
+)

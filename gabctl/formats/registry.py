@@ -1,0 +1,37 @@
+"""Every format of model file. A new one is a module that defines a `Format`, and a line here."""
+
+from pathlib import Path
+
+from gabctl.errors import InputError
+from gabctl.formats import flat, pytorch
+from gabctl.formats.model_file import Format
+from gabctl.formats.safetensors import model as safetensors
+from gabctl.formats.transformers import export
+
+FORMATS = [
+    safetensors.SAFETENSORS,
+    safetensors.SHARDS,
+    flat.FLAT,
+    safetensors.AUTHORS_CHECKPOINT,
+    pytorch.PYTORCH,
+    export.TRANSFORMERS,
+]
+MODEL_SUFFIXES = ", ".join(format.suffixes[0] for format in FORMATS if format.open)
+
+
+def format_of(name: str | Path) -> Format | None:
+    """The format that a file's name stands for."""
+    return next((format for format in FORMATS if str(name).lower().endswith(format.suffixes)), None)
+
+
+def output_format(destination: Path, to: str | None = None) -> Format:
+    """The format of the folder that `--to` names, or else of the file."""
+    folders = {format.name: format for format in FORMATS if not format.suffixes}
+    chosen = folders.get(to) if to else format_of(destination)
+    if chosen is None or chosen.write is None:
+        suffixes = " or ".join(format.suffixes[0] for format in FORMATS if format.write and format.suffixes)
+        raise InputError(
+            f"{f'--to {to}' if to else destination} names no format that gabctl writes. End the output in {suffixes}, "
+            f"or pass --to {'|'.join(folders)} for a folder."
+        )
+    return chosen
