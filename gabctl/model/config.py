@@ -65,6 +65,8 @@ class ModelConfig:
             raise InputError(f"the model's dim ({self.dim}) must be a multiple of its heads ({self.heads}).")
         object.__setattr__(self, "head_dim", self.head_dim or self.dim // self.heads)
         object.__setattr__(self, "kv_heads", self.kv_heads or self.heads)
+        if self.attention_scale == self.head_dim**-0.5:  # so that equal models have equal configs
+            object.__setattr__(self, "attention_scale", None)
         if self.heads % self.kv_heads:
             raise InputError(f"the model's heads ({self.heads}) must be a multiple of its kv_heads ({self.kv_heads}).")
         if self.head_dim % 2:
