@@ -69,6 +69,10 @@ class Document(NamedTuple):
     scored: np.ndarray | None
 
 
+class Continuation(Document):
+    """More of the document before it."""
+
+
 class _Columns(NamedTuple):
     ids: np.ndarray
     offsets: np.ndarray
