@@ -33,7 +33,7 @@ def chat(
     From a pipe, each line is one turn of one conversation, and stdout holds only the answers.
     """
     from gabctl import ops
-    from gabctl.cli.chat.turns import Chat
+    from gabctl.cli.chat.repl import Repl
     from gabctl.infer.conversation import TooLongError, require_chat
     from gabctl.infer.prompts import text_lines
 
@@ -41,14 +41,14 @@ def chat(
     loaded = open_model(model, dtype)
     require_chat(loaded.vocabulary, loaded.path, f"Continue a text with: gabctl generate -m {loaded.path} PROMPT")
     interactive = sys.stdin.isatty()
-    opened = Chat(loaded, Settings(**sampling), system, think=think, as_json=as_json, traces=interactive or not quiet)
+    repl = Repl(loaded, Settings(**sampling), system, think=think, as_json=as_json, traces=interactive or not quiet)
     if interactive:
         from gabctl.cli.chat.terminal import converse
 
-        converse(opened, history=history)
+        converse(repl, history=history)
         return
     for number, line in text_lines(sys.stdin.buffer, "stdin"):
         try:
-            opened.answer(line)
+            repl.answer(line)
         except TooLongError as error:
             raise InputError(f"stdin, line {number}: {error}") from None

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gabctl.cli import output
-from gabctl.cli.chat.turns import Chat
+from gabctl.cli.chat.repl import Repl
 from gabctl.cli.options.sampling import FLAGS
 from gabctl.errors import InputError
 from gabctl.files import check_output
@@ -30,7 +30,7 @@ KEYS = {
 class Command(NamedTuple):
     argument: str
     help: str
-    run: Callable[[Chat, str], str | None]  # returns a question, if there is one to ask next
+    run: Callable[[Repl, str], str | None]  # returns a question, if there is one to ask next
 
 
 def _tell(text: str) -> None:
@@ -42,33 +42,33 @@ def _table(rows: dict[str, Any]) -> None:
     _tell("\n".join(f"  {name:<{width}}  {value}" for name, value in rows.items()))
 
 
-def _think(chat: Chat, argument: str) -> None:
-    choices = {"": not chat.think, "on": True, "off": False}
+def _think(repl: Repl, argument: str) -> None:
+    choices = {"": not repl.think, "on": True, "off": False}
     if argument.lower() not in choices:
         raise InputError(f"/think takes on or off, not {argument}.")
-    chat.set_think(choices[argument.lower()])
-    _tell(f"Thinking is {'on' if chat.think else 'off'}.")
+    repl.set_think(choices[argument.lower()])
+    _tell(f"Thinking is {'on' if repl.think else 'off'}.")
 
 
-def _set(name: str, field: str, chat: Chat, argument: str) -> None:
+def _set(name: str, field: str, repl: Repl, argument: str) -> None:
     if argument:
         kind = FLAGS[field].kind
         try:
-            chat.settings = replace(chat.settings, **{field: kind(argument)})
+            repl.settings = replace(repl.settings, **{field: kind(argument)})
         except ValueError:
             raise InputError(f"/{name} takes a {'whole ' * (kind is int)}number, not {argument}.") from None
         except SettingError as error:
             raise InputError(f"/{name} {error.problem}") from None
-    _tell(f"{name} is {getattr(chat.settings, field)}.")
+    _tell(f"{name} is {getattr(repl.settings, field)}.")
 
 
-def _settings(chat: Chat, _: str) -> None:
-    settings = chat.settings
+def _settings(repl: Repl, _: str) -> None:
+    settings = repl.settings
     _table(
         {
-            "model": chat.model.path,
-            "system": "\n\n".join(message.content for message in chat.conversation.system) or "none",
-            "think": "on" if chat.think else "off",
+            "model": repl.model.path,
+            "system": "\n\n".join(message.content for message in repl.conversation.system) or "none",
+            "think": "on" if repl.think else "off",
             "think budget": "3/4 of the limit" if settings.think_budget is None else settings.think_budget,
             **{name: getattr(settings, field) for name, field in _NUMBERS.items()},
             "stop": ", ".join(map(repr, settings.stop)) or "none",
@@ -77,20 +77,20 @@ def _settings(chat: Chat, _: str) -> None:
     )
 
 
-def _retry(chat: Chat, _: str) -> str:
-    if (question := chat.conversation.undo()) is None:
+def _retry(repl: Repl, _: str) -> str:
+    if (question := repl.conversation.undo()) is None:
         raise InputError("there is nothing to retry yet.")
     return question
 
 
-def _undo(chat: Chat, _: str) -> None:
-    if chat.conversation.undo() is None:
+def _undo(repl: Repl, _: str) -> None:
+    if repl.conversation.undo() is None:
         raise InputError("there is nothing to undo.")
     _tell("Took back the last exchange.")
 
 
-def _reset(chat: Chat, _: str) -> None:
-    chat.conversation.turns.clear()
+def _reset(repl: Repl, _: str) -> None:
+    repl.conversation.turns.clear()
     _tell("Started a new chat.")
 
 
@@ -105,33 +105,33 @@ def _path(text: str, usage: str) -> Path:
     raise InputError(f"name a file, as in: {usage}")
 
 
-def _save(chat: Chat, argument: str) -> None:
+def _save(repl: Repl, argument: str) -> None:
     name = argument.removeprefix("--force ").removesuffix(" --force")
     path = _path(name.strip(), "/save chat.jsonl")
-    if not chat.conversation.turns:
+    if not repl.conversation.turns:
         raise InputError("there is nothing to save yet.")
     path = path if path.suffix else Path(f"{path}.jsonl")
-    check_output(path, force=name != argument, inputs=[chat.model.path])
-    save_chat(path, chat.conversation)
-    _tell(f"Saved {len(chat.conversation.turns)} messages to {path}.")
+    check_output(path, force=name != argument, inputs=[repl.model.path])
+    save_chat(path, repl.conversation)
+    _tell(f"Saved {len(repl.conversation.turns)} messages to {path}.")
 
 
-def _load(chat: Chat, argument: str) -> None:
+def _load(repl: Repl, argument: str) -> None:
     path = _path(argument, "/load chat.jsonl")
     path = path if path.suffix or path.exists() else Path(f"{path}.jsonl")
-    loaded = load_chat(path, chat.model.vocabulary, chat.engine.context)
-    chat.conversation = loaded
+    loaded = load_chat(path, repl.model.vocabulary, repl.engine.context)
+    repl.conversation = loaded
     for turn in loaded.turns[-2:]:
         _tell("> " * (turn.role == "user") + turn.content)
     _tell(f"Loaded {len(loaded.turns)} messages from {path}.")
 
 
-def _help(_chat: Chat, _: str) -> None:
+def _help(_repl: Repl, _: str) -> None:
     commands = {f"/{name} {command.argument}": command.help for name, command in COMMANDS.items()}
     _table(commands | {"": ""} | KEYS)
 
 
-def _quit(_chat: Chat, _: str) -> None:
+def _quit(_repl: Repl, _: str) -> None:
     raise EOFError
 
 
@@ -156,7 +156,7 @@ COMMANDS = {
 _ALIASES = {"exit": "quit", "bye": "quit", "clear": "reset", "?": "help"}
 
 
-def run_command(chat: Chat, line: str) -> str | None:
+def run_command(repl: Repl, line: str) -> str | None:
     """Run a line that starts with a slash. The start of a name will do, if only one command has it."""
     name, _, argument = line.removeprefix("/").partition(" ")
     matches = [full for full in COMMANDS if full.startswith(_ALIASES.get(name, name.lower()))]
@@ -166,4 +166,4 @@ def run_command(chat: Chat, line: str) -> str | None:
         raise InputError(f"there is no command /{name}.{hint} /help lists them; // starts a message with a slash.")
     if argument.strip() and not command.argument:
         raise InputError(f"/{name} takes nothing after it.")
-    return command.run(chat, argument.strip())
+    return command.run(repl, argument.strip())

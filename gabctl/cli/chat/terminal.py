@@ -16,8 +16,8 @@ from prompt_toolkit.output import create_output
 from prompt_toolkit.output.vt100 import Vt100_Output
 
 from gabctl.cli import output
+from gabctl.cli.chat.repl import Exchange, Repl
 from gabctl.cli.chat.slash_commands import COMMANDS, run_command
-from gabctl.cli.chat.turns import Chat, Exchange
 from gabctl.errors import InputError, explained
 
 _FENCE = '"""'
@@ -90,13 +90,13 @@ def _status(exchange: Exchange, context: int) -> str:
     return " · ".join(filter(None, parts))
 
 
-def _question(chat: Chat, typed: str) -> str | None:
+def _question(repl: Repl, typed: str) -> str | None:
     """What to ask the model for this input, after running it if it is a command."""
     text = typed.strip()
     if text.startswith(_FENCE) and text[3:].endswith(_FENCE):
         return text[3:-3].strip("\n")
     if text.startswith("/") and "\n" not in text:
-        return text[1:] if text.startswith("//") else run_command(chat, text)
+        return text[1:] if text.startswith("//") else run_command(repl, text)
     return typed.strip("\n") if text else None
 
 
@@ -109,25 +109,25 @@ def _read(editor: PromptSession[str]) -> str:
         return ""
 
 
-def converse(chat: Chat, *, history: bool) -> None:
+def converse(repl: Repl, *, history: bool) -> None:
     """Chat until the user leaves."""
-    chat.engine.warm_up()
+    repl.engine.warm_up()
     editor = _editor(history)
-    output.say(f"Chatting with {chat.model.path}. /help lists the commands; Ctrl-D leaves.\n", "dim")
+    output.say(f"Chatting with {repl.model.path}. /help lists the commands; Ctrl-D leaves.\n", "dim")
     # Raised inside a step, Ctrl-C would leave the cache half written, so it is only noted.
     interrupts: list[int] = []
     signal.signal(signal.SIGINT, lambda number, _: interrupts.append(number))
     while True:
-        turns = list(chat.conversation.turns)
+        turns = list(repl.conversation.turns)
         try:
-            if question := _question(chat, _read(editor)):
+            if question := _question(repl, _read(editor)):
                 interrupts.clear()
-                exchange = chat.answer(question, lambda: bool(interrupts))
-                output.say(_status(exchange, chat.engine.context), "dim")
+                exchange = repl.answer(question, lambda: bool(interrupts))
+                output.say(_status(exchange, repl.engine.context), "dim")
         except EOFError:
             return
         except InputError as error:
-            chat.conversation.turns = turns  # a refused message or /retry changes nothing
+            repl.conversation.turns = turns  # a refused message or /retry changes nothing
             output.error(str(error))
         except BrokenPipeError:
             raise

@@ -21,7 +21,7 @@ class Exchange(NamedTuple):
     tokens_per_second: float  # after the first token; NaN if there was no other
 
 
-class Chat:
+class Repl:
     def __init__(
         self, model: LoadedModel, settings: Settings, system: str, *, think: bool, as_json: bool, traces: bool
     ) -> None:
