@@ -77,7 +77,7 @@ def train_bpe(
     with rereadable(sources) if max_bytes else nullcontext(sources) as sources:
         total = stored_bytes(sources)
         with output.progress("Reading", total and total * (2 if max_bytes else 1), "B") as advance:
-            sample = Sample(Corpus(sources, reading, start.rules), max_bytes, advance)
+            sample = Sample(Corpus(sources, reading, start), max_bytes, advance)
             if chars:
                 vocabulary = learn_characters(sample, vocab_size)
             else:

@@ -3,13 +3,12 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from gabctl.data.corpus.records import BadRecord, Reading
-from gabctl.data.corpus.sections import LONGEST_WHOLE, cut_sections
+from gabctl.data.corpus.records import BadRecord, Reading, read_record, unix_lines
 from gabctl.errors import InputError
-from gabctl.tokenizer.gab.splitting import Rules
-from gabctl.tokenizer.texts import CLOSES, MARKED
+from gabctl.tokenizer import Chat, ChatTemplate, Vocabulary, chat_row
+from gabctl.tokenizer.texts import CLOSES, CONTINUES, LONGEST_WHOLE, MARKED, Texts, to_utf8
 
 BLOCK_BYTES = 1 << 20
 LARGEST_RECORD = 64 << 20
@@ -21,23 +20,46 @@ class Parsed:
     """Collects the rows of some blocks."""
 
     reading: Reading
-    rules: Rules
+    vocabulary: Vocabulary | None  # it cuts long documents
+    template: ChatTemplate | None = None  # it must be able to hold each conversation
     texts: list[bytes] = field(default_factory=list)
     flags: list[int] = field(default_factory=list)
+    prepared: list[Any] = field(default_factory=list)
     skipped: int = 0
     first_fault: str | None = None
     left_out: Counter[str] = field(default_factory=Counter)  # sound records that are not to be learnt, by reason
 
-    def add(self, text: bytes, flags: int = CLOSES, *, continued: bool = False) -> None:
-        """Add a document, or the rest of a `continued` one. A blank document is no document."""
-        if len(text) > LONGEST_WHOLE and not self.reading.chat and flags & CLOSES:
-            *sections, text = cut_sections(text, self.rules, marked=bool(flags & MARKED))
-            self.texts += sections
-            self.flags += [flags & MARKED] * len(sections)
-        elif not continued and (not text or text.isspace()):
+    def add(self, text: bytes, flags: int = CLOSES) -> None:
+        """Add a document, or a section of one. A blank document is no document."""
+        if len(text) > LONGEST_WHOLE and flags & CLOSES and self.vocabulary:
+            *sections, text = self.vocabulary.cut(text, marked=bool(flags & MARKED))
+            for section in sections:
+                self.texts.append(section)
+                self.flags.append(flags & ~CLOSES)
+                flags |= CONTINUES
+        elif (not text or text.isspace()) and flags & (CLOSES | CONTINUES) == CLOSES:
             return
         self.texts.append(text)
         self.flags.append(flags)
+
+    def add_chat(self, chat: Chat) -> None:
+        text, prepared = chat_row(chat, self.template)
+        if not self.reading.chat:
+            self.add(text)
+            return
+        self.texts.append(text)
+        self.flags.append(CLOSES)
+        self.prepared.append(prepared)
+
+    def add_record(self, record: Any) -> None:
+        found = read_record(record, self.reading)
+        if isinstance(found, str):
+            self.add(unix_lines(to_utf8(found)))
+        else:
+            self.add_chat(found)
+
+    def rows(self) -> Texts:
+        return Texts.of(self.texts, self.flags, self.prepared)
 
     def reject(self, place: str, fault: object) -> None:
         message = f"{place}: {str(fault).removesuffix('.')}"

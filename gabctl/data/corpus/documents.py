@@ -11,26 +11,26 @@ from gabctl.data.corpus.records import Reading
 from gabctl.data.corpus.sources import find_sources
 from gabctl.data.corpus.thread_pool import ThreadPool
 from gabctl.data.shards.folder import Document
-from gabctl.tokenizer import Vocabulary
-from gabctl.tokenizer.chat import Message, parse_rendered
-from gabctl.tokenizer.gab.splitting import Rules, make_rules
+from gabctl.tokenizer import Message, Vocabulary
 from gabctl.tokenizer.texts import CLOSES
 
 if TYPE_CHECKING:
     from gabctl.data.corpus.pipeline import Corpus
 
 
-def _open_corpus(inputs: Sequence[str | Path], reading: Reading, rules: Rules) -> "Corpus":
+def _open_corpus(inputs: Sequence[str | Path], reading: Reading, vocabulary: Vocabulary | None) -> "Corpus":
     from gabctl.data.corpus.pipeline import Corpus  # it loads Numba, which this package's other users do without
 
-    return Corpus(find_sources(inputs), reading, rules)
+    return Corpus(
+        find_sources(inputs), reading, vocabulary, vocabulary.template if vocabulary and reading.chat else None
+    )
 
 
 def read_documents(
     inputs: Sequence[str | Path], vocabulary: Vocabulary, reading: Reading | None = None
 ) -> Iterator[Document]:
     """The ids of every document or conversation, with nothing added."""
-    corpus = _open_corpus(inputs, reading or Reading(), vocabulary.rules)
+    corpus = _open_corpus(inputs, reading or Reading(), vocabulary)
     sections: list[np.ndarray] = []
     with ThreadPool() as pool:
         for batch in corpus.batches(pool):
@@ -45,8 +45,8 @@ def read_documents(
 
 
 def read_conversations(inputs: Sequence[str | Path], reading: Reading | None = None) -> Iterator[list[Message]]:
-    """The turns of every conversation, as the chat template arranges them."""
-    corpus = _open_corpus(inputs, replace(reading or Reading(), chat=True), make_rules())
+    """The messages of every conversation."""
+    corpus = _open_corpus(inputs, replace(reading or Reading(), chat=True), None)
     with ThreadPool() as pool:
         for batch in corpus.batches(pool):
-            yield from map(parse_rendered, batch.rows)
+            yield from (list(chat.messages) for chat in (batch.rows.prepared if len(batch.rows) else ()))

@@ -14,9 +14,7 @@ from gabctl.data.corpus.records import Reading
 from gabctl.data.corpus.sources import Source, Stream, Unreadable, open_source
 from gabctl.data.corpus.thread_pool import ThreadPool
 from gabctl.errors import InputError
-from gabctl.tokenizer import Vocabulary
-from gabctl.tokenizer.chat import require_markers, scored_mask
-from gabctl.tokenizer.gab.splitting import Rules
+from gabctl.tokenizer import ChatTemplate, Vocabulary
 from gabctl.tokenizer.texts import Texts
 
 log = logging.getLogger(__name__)
@@ -51,8 +49,14 @@ class Encoded(NamedTuple):
 class Corpus:
     """The same sources always give the same batches, whatever the number of threads."""
 
-    def __init__(self, sources: Sequence[Source], reading: Reading, rules: Rules) -> None:
-        self.sources, self.reading, self._rules = sources, reading, rules
+    def __init__(
+        self,
+        sources: Sequence[Source],
+        reading: Reading,
+        vocabulary: Vocabulary | None,
+        template: ChatTemplate | None = None,
+    ) -> None:
+        self.sources, self.reading, self._vocabulary, self._template = sources, reading, vocabulary, template
         self.first_fault: str | None = None
 
     @property
@@ -65,7 +69,7 @@ class Corpus:
             if stream.source.named:
                 raise Unreadable("the input is empty. Leave it out")
             return iter(())
-        return read_blocks(stream, self.reading, self._rules)
+        return read_blocks(stream, self.reading, self._vocabulary)
 
     def _blocks(self, source: Source) -> Iterator[Block]:
         try:
@@ -95,10 +99,10 @@ class Corpus:
             yield group, cursor
 
     def _parse(self, group: tuple[list[Block], Cursor]) -> tuple[TextBatch, str | None]:
-        parsed = Parsed(self.reading, self._rules)
+        parsed = Parsed(self.reading, self._vocabulary, self._template)
         for block in group[0]:
             block.parse(parsed)
-        return TextBatch(Texts.of(parsed.texts, parsed.flags), parsed.skipped, group[1]), parsed.first_fault
+        return TextBatch(parsed.rows(), parsed.skipped, group[1]), parsed.first_fault
 
     def batches(self, pool: ThreadPool, start: Cursor | None = None) -> Iterator[TextBatch]:
         """Read from the beginning, or from the `cursor` of an earlier batch."""
@@ -116,14 +120,13 @@ class Corpus:
             raise InputError(f"{self.name}: {cause}, so there is nothing to read.")
 
     def encode(self, rows: Texts, vocabulary: Vocabulary, *, separate: bool) -> Encoded:
-        chat = self.reading.chat
-        if chat:
-            require_markers(vocabulary, rows.text)
         try:
-            ids, offsets = vocabulary.encode_rows(rows, separate=separate and not chat)
+            if self._template:
+                return Encoded(*self._template.encode_rows(rows), int(rows.lengths.sum()))
+            ids, offsets = vocabulary.encode_rows(rows, separate=separate)
         except InputError as error:
             raise InputError(f"{self.name}: {error}") from None
-        return Encoded(ids, offsets, scored_mask(vocabulary, ids) if chat else None, int(rows.lengths.sum()))
+        return Encoded(ids, offsets, None, int(rows.lengths.sum()))
 
 
 def stored_bytes(sources: Sequence[Source]) -> int | None:

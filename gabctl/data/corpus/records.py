@@ -7,9 +7,8 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from gabctl.errors import InputError
-from gabctl.tokenizer.chat import ASSISTANT, END, ROLES, USER, Message, render
-from gabctl.tokenizer.texts import STAND_INS
-from gabctl.tokenizer.vocabulary import to_utf8
+from gabctl.tokenizer import ROLES, Chat, Message
+from gabctl.tokenizer.markers import ASSISTANT, END, USER
 
 _TEXT_FIELDS = ("text", "content", "document", "body", "article", "story", "code", "markdown", "raw_content")
 _LIST_FIELDS = ("messages", "conversations", "conversation", "dialogue", "turns", "chat")
@@ -25,14 +24,13 @@ _EXCHANGES = (
 )
 _THINKING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _ROLE_NAMES = {
-    **{role: role for role in ROLES},
+    **{role: role for role in ROLES[:3]},
     "developer": "system",
     "human": "user",
     **dict.fromkeys(("gpt", "chatgpt", "bot", "model"), "assistant"),
 }
 _END, _USER, _ASSISTANT = map(re.escape, (END, USER, ASSISTANT))
 _TURN_MARKER = re.compile(f"({_USER}|{_ASSISTANT}|{_END})")
-_REPLY = STAND_INS[ASSISTANT]
 
 
 class BadRecord(Exception):
@@ -119,7 +117,7 @@ def _kind(value: Any) -> str:
 def _content(value: Any, name: str) -> str:
     """A message's text, which may be given as a list of parts."""
     if type(value) is str:
-        return value
+        return value.replace("\r\n", "\n")
     if type(value) in (int, float):
         return str(value)
     if type(value) is not list:
@@ -213,15 +211,14 @@ def unix_lines(text: bytes) -> bytes:
     return text.replace(b"\r\n", b"\n") if b"\r" in text else text
 
 
-def conversation_row(messages: list[Message]) -> bytes:
-    row = render(messages)
-    if _REPLY not in row:
+def conversation(messages: list[Message]) -> Chat:
+    if not any(message.role == "assistant" for message in messages):
         raise BadRecord("the conversation has no assistant reply to learn from. Remove it")
-    return row
+    return Chat(messages)
 
 
-def record_row(record: Any, reading: Reading) -> bytes:
-    """A record as the tokenizer takes it: a document's UTF-8, or a rendered conversation."""
+def read_record(record: Any, reading: Reading) -> str | Chat:
+    """A record as a document or a conversation."""
     if type(record) is not dict:
         if type(record) not in (str, list):
             raise BadRecord(f"the record is {_kind(record)}, not an object. Remove it")
@@ -230,7 +227,7 @@ def record_row(record: Any, reading: Reading) -> bytes:
     if layout.text:
         value = record[layout.text]
         if type(value) is str:
-            return unix_lines(to_utf8(value))
+            return value
         if reading.chat is not None or type(value) is not list:
             raise BadRecord(f'"{layout.text}" is {_kind(value)}, not text. Choose another field with --field')
         layout = Layout(whole=layout.text)
@@ -240,4 +237,4 @@ def record_row(record: Any, reading: Reading) -> bytes:
         messages = _exchange(record, layout, reading.roles)
     if layout.system and record[layout.system] and not (messages and messages[0].role == "system"):
         messages.insert(0, Message("system", _content(record[layout.system], layout.system)))
-    return unix_lines(conversation_row(messages))
+    return conversation(messages)

@@ -143,7 +143,9 @@ def _count(journal: _Journal, batch: TextBatch) -> None:
 
 def _shard_held_out(plan: ShardPlan, pool: ThreadPool, writer: _Writer) -> np.ndarray:
     """Write the rows of `--val`, unless an earlier run did, and return their keys in order."""
-    corpus = Corpus(plan.val_sources, plan.reading, plan.vocabulary.rules)
+    corpus = Corpus(
+        plan.val_sources, plan.reading, plan.vocabulary, plan.vocabulary.template if plan.reading.chat else None
+    )
     written = writer.journal.cursor is not None
     keys = []
     for batch in corpus.batches(pool):
@@ -157,7 +159,7 @@ def _shard_held_out(plan: ShardPlan, pool: ThreadPool, writer: _Writer) -> np.nd
 def _shard(plan: ShardPlan, pool: ThreadPool, writer: _Writer, advance: Callable[[int], object]) -> None:
     journal, vocabulary = writer.journal, plan.vocabulary
     held_keys = _shard_held_out(plan, pool, writer) if plan.val_sources else None
-    corpus = Corpus(plan.sources, plan.reading, vocabulary.rules)
+    corpus = Corpus(plan.sources, plan.reading, vocabulary, vocabulary.template if plan.reading.chat else None)
     batches = corpus.batches(pool, journal.cursor)
     if journal.cursor is None and held_keys is None:
         journal.hold_out, batches = choose_hold_out(batches, plan.val_fraction, bool(plan.reading.chat))

@@ -41,7 +41,7 @@ def format_of(name: str) -> Format | None:
     return SUFFIXES.get(suffix_of(name))
 
 
-def read_blocks(stream: "Stream", reading: "Reading", rules: object) -> Iterator["Block"]:
+def read_blocks(stream: "Stream", reading: "Reading", vocabulary: object) -> Iterator["Block"]:
     guesses = (entry for entry in FORMATS if entry.magic is not None and re.match(entry.magic, stream.head))
     chosen = format_of(stream.source.name) or next(guesses)
-    return resolve_name(f"{__name__}.{chosen.reader}")(stream, reading, rules)
+    return resolve_name(f"{__name__}.{chosen.reader}")(stream, reading, vocabulary)

@@ -9,7 +9,7 @@ from typing import IO
 import pyarrow as pa
 
 from gabctl.data.corpus.blocks import BLOCK_BYTES, RECORD_FAULTS, Block, Parsed
-from gabctl.data.corpus.records import BadRecord, Reading, find_layout, record_row
+from gabctl.data.corpus.records import BadRecord, Reading, find_layout
 from gabctl.data.corpus.sources import Stream, Unreadable
 
 # A file does not say how large its rows are once decoded, so few are decoded at a time.
@@ -28,7 +28,7 @@ def _parse_rows(name: str, first: int, batch: pa.RecordBatch, parsed: Parsed) ->
         return
     for row, record in enumerate(records, first):
         try:
-            parsed.add(record_row(record, parsed.reading))
+            parsed.add_record(record)
         except RECORD_FAULTS as error:
             parsed.reject(f"{name}, row {row}", error)
 

@@ -12,7 +12,7 @@ import numpy as np
 from gabctl.data.corpus.blocks import LARGEST_RECORD, RECORD_FAULTS, Block, Parsed
 from gabctl.data.corpus.readers import suffix_of
 from gabctl.data.corpus.readers.buffer import TextBuffer, count_lines, invalid_utf8
-from gabctl.data.corpus.records import BadRecord, record_row
+from gabctl.data.corpus.records import BadRecord
 from gabctl.data.corpus.sources import BYTE_ORDER_MARK, Stream, Unreadable
 from gabctl.tokenizer.gab.kernels import kernel
 
@@ -44,7 +44,7 @@ def _parse_json(name: str, line: int, records: list[bytes], lines_between: int, 
                 if not text.removeprefix(BYTE_ORDER_MARK).strip():
                     continue
                 record = _decode_slowly(text)
-            parsed.add(record_row(record, parsed.reading))
+            parsed.add_record(record)
         except RECORD_FAULTS as error:
             if not parsed.first_fault:
                 line += index * lines_between + sum(earlier.count(b"\n") for earlier in records[:index])

@@ -7,13 +7,11 @@ import numpy as np
 
 from gabctl.data.corpus.blocks import LARGEST_RECORD, RECORD_FAULTS, Block, Parsed
 from gabctl.data.corpus.readers.buffer import TextBuffer, invalid_utf8
-from gabctl.data.corpus.records import Reading, conversation_row, parse_written
-from gabctl.data.corpus.sections import cut_sections
+from gabctl.data.corpus.records import Reading, conversation, parse_written
 from gabctl.data.corpus.sources import Stream
-from gabctl.tokenizer import END_OF_TEXT
+from gabctl.tokenizer import END_OF_TEXT, Vocabulary
 from gabctl.tokenizer.gab.merging import LONGEST_PIECE
-from gabctl.tokenizer.gab.splitting import Rules
-from gabctl.tokenizer.texts import CLOSES, MARKED
+from gabctl.tokenizer.texts import CLOSES, CONTINUES, MARKED
 
 _SEPARATOR = END_OF_TEXT.encode()
 
@@ -24,12 +22,12 @@ def _parse_text(name: str, line: int, texts: list[bytes], whole: int, continued:
         try:
             if parsed.reading.chat:
                 if text.strip():
-                    parsed.add(conversation_row(parse_written(text.decode())))
+                    parsed.add_chat(conversation(parse_written(text.decode())))
                 continue
             if not text.isascii():
                 text.decode()
-            closes = index < whole
-            parsed.add(text, MARKED | CLOSES * closes, continued=not closes or (continued and index == 0))
+            continues = index > whole or (continued and index == 0)
+            parsed.add(text, MARKED | CLOSES * (index < whole) | CONTINUES * continues)
         except (UnicodeDecodeError, *RECORD_FAULTS) as error:
             invalid = isinstance(error, UnicodeDecodeError)
             offset = error.start if isinstance(error, UnicodeDecodeError) else len(text) - len(text.lstrip())
@@ -47,15 +45,15 @@ def _split_documents(text: bytes) -> list[bytes]:
     return [text[begin:end] for begin, end in zip(begins, [*ends, len(text)], strict=True)]
 
 
-def read_text(stream: Stream, reading: Reading, rules: Rules) -> Iterator[Block]:
+def read_text(stream: Stream, reading: Reading, vocabulary: Vocabulary | None) -> Iterator[Block]:
     buffer = TextBuffer(stream, *((LARGEST_RECORD, "conversation") if reading.chat else (LONGEST_PIECE, "word")))
     continued = False
     for text in buffer:
         texts = _split_documents(text)
         whole = len(texts) - (not buffer.ended)
         if not buffer.ended:
-            if not reading.chat:
-                texts += cut_sections(texts.pop(), rules, marked=True, undecided=len(_SEPARATOR))
+            if vocabulary and not reading.chat:
+                texts += vocabulary.cut(texts.pop(), marked=True, undecided=len(_SEPARATOR))
             buffer.pending = texts.pop()
         if texts:
             parse = partial(_parse_text, stream.source.name, buffer.line, texts, whole, continued)
