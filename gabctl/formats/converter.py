@@ -5,13 +5,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
-
 from gabctl import ops
 from gabctl.errors import InputError
 from gabctl.files import check_output
 from gabctl.formats.families import NoConfigError
-from gabctl.formats.memory_maps import ProgressBar, no_progress, release, row_major
+from gabctl.formats.memory_maps import ProgressBar, no_progress, same_bits
 from gabctl.formats.model_file import Format, ModelFile, RouterPlace, StoredModel, WriteOptions
 from gabctl.formats.provenance import provenance_of
 from gabctl.formats.reader import open_model_file
@@ -25,17 +23,6 @@ class Conversion:
     dtype: str
     weights: Path
     written: bool  # False if the same model was there already
-
-
-def _same_bits(ours: np.ndarray, theirs: np.ndarray) -> bool:
-    if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
-        return False
-    first, second = (ours.T, theirs.T) if ours.flags.f_contiguous else (ours, theirs)
-    bits = f"u{ours.itemsize}"  # so that NaN equals itself
-    same = np.array_equal(row_major(first).view(bits), row_major(second).view(bits))
-    release(ours)
-    release(theirs)
-    return same
 
 
 def _is_there(path: Path, stored: StoredModel, options: WriteOptions) -> bool:
@@ -53,7 +40,7 @@ def _is_there(path: Path, stored: StoredModel, options: WriteOptions) -> bool:
     with progress(f"Comparing with {path.name}", sum(file.stat().st_size for file in there.files), "B") as advance:
         pairs = zip(file_arrays(stored, dtype), file_arrays(there.stored(), None), strict=True)
         for (_, ours), (_, theirs) in pairs:
-            if not _same_bits(ours, theirs):
+            if not same_bits(ours, theirs):
                 return False
             advance(ours.nbytes)
     stored.check()

@@ -1,10 +1,13 @@
 """The author's flat file: float32 without a header, matrices as `[in, out]`, attention head by head."""
 
+import json
 import logging
 import mmap
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import nullcontext, suppress
 from functools import lru_cache, partial
+from itertools import product
 from math import prod
 from pathlib import Path
 from typing import NamedTuple, get_args
@@ -14,7 +17,7 @@ import numpy as np
 from gabctl import ops
 from gabctl.errors import InputError
 from gabctl.files import write_whole
-from gabctl.formats.families import ForeignModelError, NoConfigError, read_config
+from gabctl.formats.families import NoConfigError, parse_config
 from gabctl.formats.json_files import read_json
 from gabctl.formats.memory_maps import ProgressBar, map_file, no_progress, release, write_arrays
 from gabctl.formats.model_file import (
@@ -27,7 +30,7 @@ from gabctl.formats.model_file import (
     cast_releasing,
     expert_part,
 )
-from gabctl.formats.model_record import Record, parse_record, record_text
+from gabctl.formats.model_record import parse_record, record_text
 from gabctl.model import FAMILIES, GAB_1B, GAB_100M, ModelConfig, count_parameters, family_of, tensors
 from gabctl.model.tensors import EMBEDDING
 
@@ -36,6 +39,7 @@ log = logging.getLogger(__name__)
 _FLOAT = np.dtype("<f4")
 _LEAST_BIAS_SCORE = 5
 _LEAST_LEAD = 2
+_MOST_NUMBERS = 32
 
 
 class _Slot(NamedTuple):
@@ -86,6 +90,10 @@ def flat_size(config: ModelConfig) -> int:
     return count_parameters(config) * _FLOAT.itemsize
 
 
+def published_config(size: int) -> ModelConfig | None:
+    return next((config for config in (GAB_1B, GAB_100M) if flat_size(config) == size), None)
+
+
 def record_path(path: Path) -> Path:
     return path.with_name(f"{path.name}.json")
 
@@ -118,18 +126,29 @@ def _find_router(path: Path, config: ModelConfig) -> RouterPlace:
     )
 
 
+def _fitting(path: Path, size: int, published: ModelConfig | None) -> ModelConfig:
+    """The config in `path`. A mixture's keys are unconfirmed, so any two of its numbers may be the experts' count and
+    size, if they give exactly the file's size."""
+    fields = read_json(path)
+    numbers = sorted({value for value in fields.values() if type(value) is int})[:_MOST_NUMBERS]
+    guesses = [{}, *({"experts": count, "hidden": hidden} for count, hidden in product(numbers, repeat=2))]
+    if published:
+        guesses = [{name: getattr(published, name) for name in ("vocab", "dim", "layers", "hidden", "experts")}]
+    for sizes in guesses:
+        with suppress(InputError):
+            if flat_size(config := parse_config(fields, path, sizes)) == size:
+                return config
+    return parse_config(fields, path)
+
+
 def _bare_config(path: Path, size: int) -> tuple[ModelConfig, Path | None]:
-    """The config beside the file, unless that belongs to something else and the size is a published one."""
-    published = next((config for config in (GAB_1B, GAB_100M) if flat_size(config) == size), None)
-    beside = path.with_name("config.json")
+    """The config beside the file, unless that does not describe it and the size is a published one."""
+    published, beside = published_config(size), path.with_name("config.json")
     if beside.exists():
-        try:
-            config = read_config(beside)
+        with suppress(InputError) if published else nullcontext():
+            config = _fitting(beside, size, published)
             if published is None or flat_size(config) == size:
                 return config, beside
-        except ForeignModelError:
-            if published is None:
-                raise
         log.warning(f"{beside} does not describe {path}, which is read as the published shape of its size.")
     if published is None:
         raise NoConfigError(
@@ -153,26 +172,27 @@ def _pieces(path: Path, data: mmap.mmap, config: ModelConfig, router: RouterPlac
 
 
 def _open(path: Path, config: ModelConfig | None, router: RouterPlace | None) -> ModelFile:
-    data, record, described_by = map_file(path), Record(), None
+    data, record, described_by = map_file(path), None, None
     if record_path(path).exists():
         described_by = record_path(path)
-        record = parse_record(read_json(described_by), described_by)
+        record = parse_record(json.dumps(read_json(described_by)), described_by)
     named = "the config given" if config else described_by
-    config = config or record.config
+    config = config or (record.config if record else None)
     if config is None:
         config, described_by = _bare_config(path, len(data))
         named = described_by
     if family_of(config) != "gab":
-        raise InputError(f"{path} is a flat file, which holds only Gab, but {named} describes WikiGPT.")
+        raise InputError(f"{path} is a flat file, which holds only Gab, but {named} describes another family.")
     if len(data) != flat_size(config):
         raise InputError(
             f"{path} has {len(data):,} bytes, but {named} needs {flat_size(config):,}. "
             "Either the file is cut off, and must be downloaded again, or the config is another model's."
         )
-    router = (router or record.router) if config.experts else None
+    router = (router or (record.fields.router if record else None)) if config.experts else None
     pieces = partial(_pieces, path, data, config, router)
     files = (path, described_by) if described_by else (path,)
-    return ModelFile("flat", files, config, "f32", pieces, record.vocabulary, record.provenance, router)
+    file = ModelFile("flat", files, config, "f32", pieces, router=router)
+    return record.describe(file) if record else file
 
 
 def _placed(stored: StoredModel, router: RouterPlace) -> Iterator[tuple[int, np.ndarray]]:

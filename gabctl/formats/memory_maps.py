@@ -22,6 +22,7 @@ ProgressBar: TypeAlias = Callable[[str, int, str], AbstractContextManager[Callab
 
 _STRIP = 16  # columns of float32 in a cache line
 _MAPPED_AT_ONCE = 2 << 20  # touching one byte can map the whole huge page around it
+_COMPARED_AT_ONCE = 16 << 20
 _WRITES_IN_FLIGHT = 3
 
 
@@ -68,6 +69,20 @@ def row_major(array: np.ndarray) -> np.ndarray:
     for start in range(0, array.shape[1], _STRIP):
         copy[:, start : start + _STRIP] = array[:, start : start + _STRIP]
     return copy
+
+
+def same_bits(ours: np.ndarray, theirs: np.ndarray) -> bool:
+    """Compared a piece at a time, which is then released. NaN equals itself."""
+    if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
+        return False
+    if ours.flags.f_contiguous:
+        ours, theirs = ours.T, theirs.T
+    count, bits = 1 + ours.nbytes // _COMPARED_AT_ONCE, f"u{ours.itemsize}"
+    for first, second in zip(np.array_split(ours, count), np.array_split(theirs, count), strict=True):
+        if not np.array_equal(row_major(first).view(bits), row_major(second).view(bits)):
+            return False
+        release((first, second))
+    return True
 
 
 def _write_at(descriptor: int, offset: int, array: np.ndarray) -> int:

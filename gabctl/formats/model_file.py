@@ -1,10 +1,10 @@
 """A model as its file holds it."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Literal, TypeAlias
+from typing import Annotated, Literal, TypeAlias
 
 import msgspec
 import numpy as np
@@ -24,6 +24,32 @@ class Provenance(msgspec.Struct, frozen=True, omit_defaults=True):
 
     recipe: str = ""
     scores: dict[str, int | float] = {}
+    tuned_to_chat: bool | None = None  # None if that is not known
+
+
+class Origin(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The open model that these weights are, or were trained from."""
+
+    name: str  # on the Hub, or of its folder
+    license: str | None = None
+    license_name: str | None = None
+
+
+class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The settings for which a model can have defaults of its own."""
+
+    temperature: Annotated[float, msgspec.Meta(ge=0, le=100)] | None = None
+    top_k: Annotated[int, msgspec.Meta(ge=0)] | None = None
+    top_p: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None
+    min_p: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None
+    repetition_penalty: Annotated[float, msgspec.Meta(ge=0.01, le=100)] | None = None
+
+
+class Base(msgspec.Struct, frozen=True):
+    """The model that a file of adapters goes on."""
+
+    path: str
+    fingerprint: str
 
 
 @dataclass(frozen=True)
@@ -34,7 +60,8 @@ class StoredModel:
     weights: dict[str, ops.Stored]
     vocabulary: Vocabulary | None = None
     provenance: Provenance = field(default_factory=Provenance)
-    sampling: Mapping[str, float] = field(default_factory=dict)  # its own defaults, by their names in `Settings`
+    sampling: Mapping[str, float] = field(default_factory=dict)  # the fields of `Sampling` that it sets
+    origin: Origin | None = None
 
     @property
     def dtype(self) -> str:
@@ -67,6 +94,10 @@ class Heads:
 Pieces: TypeAlias = dict[str, ops.Stored | Heads]
 
 
+def _arrays_of(piece: ops.Stored | Heads) -> list[np.ndarray]:
+    return piece.parts if isinstance(piece, Heads) else arrays_of(piece)
+
+
 @dataclass(frozen=True)
 class ModelFile:
     """What a file's header tells. No weight is read before `stored`."""
@@ -79,12 +110,11 @@ class ModelFile:
     vocabulary: Vocabulary | None = None
     provenance: Provenance = field(default_factory=Provenance)
     router: RouterPlace | None = None  # in a flat mixture, if that is known without looking at its weights
-
-    @classmethod
-    def of(cls, format: str, files: Iterable[Path], config: ModelConfig, pieces: Pieces) -> "ModelFile":
-        embedding = pieces[EMBEDDING]
-        assert not isinstance(embedding, Heads)
-        return cls(format, tuple(files), config, ops.dtype_of(embedding), lambda: pieces)
+    sampling: Mapping[str, float] = field(default_factory=dict)
+    origin: Origin | None = None
+    has_record: bool = False  # gabctl wrote it
+    base: Base | None = None  # if it holds only adapters
+    unmerged: Callable[[], tuple[StoredModel, Mapping[str, np.ndarray]]] | None = None  # that base, and the adapters
 
     def stored(self) -> StoredModel:
         weights, pieces = {}, self.pieces()
@@ -92,7 +122,8 @@ class ModelFile:
             piece = pieces[name]
             weight = piece.joined() if isinstance(piece, Heads) else piece
             weights[name] = weight if tensor.is_matrix else ops.cast(weight, "f32")
-        return StoredModel(self.config, weights, self.vocabulary, self.provenance)
+        guard(array for piece in pieces.values() for array in _arrays_of(piece))()  # some were copied just now
+        return StoredModel(self.config, weights, self.vocabulary, self.provenance, self.sampling, self.origin)
 
 
 @dataclass(frozen=True)

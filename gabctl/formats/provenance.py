@@ -14,3 +14,7 @@ def provenance_of(file: ModelFile) -> Provenance:
     if run is None:
         return file.provenance
     return Provenance(_ABSOLUTE_FOLDERS.sub("", recipe_text(run)), scores(run, file.files[0].absolute().parent))
+
+
+def tuned_to_chat(file: ModelFile) -> bool | None:
+    return file.provenance.tuned_to_chat

@@ -1,4 +1,4 @@
-"""WikiGPT's `pytorch_model.bin`, read without PyTorch and without running anything that the file names."""
+"""A `pytorch_model.bin`, read without PyTorch and without running anything that the file names."""
 
 import io
 import mmap
@@ -14,10 +14,10 @@ import numpy as np
 
 from gabctl import ops
 from gabctl.errors import InputError
-from gabctl.formats.families import config_beside
-from gabctl.formats.families.tensor_names import place_tensors
+from gabctl.formats.families import read_config
 from gabctl.formats.memory_maps import map_file
 from gabctl.formats.model_file import Format, ModelFile, RouterPlace
+from gabctl.formats.tensor_placement import fit_tensors
 from gabctl.model import ModelConfig
 
 _STORAGES: dict[str, np.dtype] = {
@@ -117,9 +117,13 @@ def read_torch_zip(path: Path) -> dict[str, np.ndarray]:
 
 
 def _open(path: Path, config: ModelConfig | None, router: RouterPlace | None) -> ModelFile:
-    files = (path,) if config else (path, path.with_name("config.json"))
-    config = config or config_beside(path)
-    return ModelFile.of("pytorch", files, config, place_tensors(path, config, read_torch_zip(path)))
+    try:
+        arrays = read_torch_zip(path)
+    except InputError:
+        if config is None and (beside := path.with_name("config.json")).exists():
+            read_config(beside)  # another architecture is the likelier cause
+        raise
+    return fit_tensors("pytorch", [path], config, arrays)
 
 
 PYTORCH = Format("pytorch", (".bin", ".pt", ".pth"), _open, found_as=("pytorch_model.bin",))

@@ -1,48 +1,30 @@
-"""Reading a model in any format, and making it ready to run."""
+"""Opening a model in any format, together with what its folder adds."""
 
 import logging
-from collections.abc import Callable, Mapping
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
-from gabctl import ops
 from gabctl.errors import InputError
-from gabctl.formats.memory_maps import ProgressBar, no_progress, release
-from gabctl.formats.model_file import ModelFile, RouterPlace, StoredModel, cast_releasing, expert_part
-from gabctl.formats.registry import MODEL_SUFFIXES, format_of
-from gabctl.formats.sources import hub
-from gabctl.formats.sources.model_name import find_model, is_hub_name
-from gabctl.model import ModelConfig, Transformer, tensors
+from gabctl.formats.adapters import with_base
+from gabctl.formats.families import OPEN_FAMILIES
+from gabctl.formats.json_files import read_json
+from gabctl.formats.model_file import ModelFile, RouterPlace, StoredModel
+from gabctl.formats.registry import open_weights
+from gabctl.formats.sources.model_name import find_model
+from gabctl.formats.sources.repository import read_origin, read_sampling
+from gabctl.model import ModelConfig, family_of
 from gabctl.tokenizer import Vocabulary, read_vocabulary
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class LoadedModel:
-    transformer: Transformer
-    vocabulary: Vocabulary
-    path: Path
-    sampling: Mapping[str, float] = field(default_factory=dict)  # its own defaults, by their names in `Settings`
-    check: Callable[[], None] = lambda: None  # raises if the weights' file has changed
-
-    @property
-    def config(self) -> ModelConfig:
-        return self.transformer.config
-
-
-def is_vocabulary_file(path: Path) -> bool:
-    return path.exists() and not path.is_dir() and not format_of(path)
-
-
-def _open_weights(path: Path, config: ModelConfig | None, router: RouterPlace | None) -> ModelFile:
-    format = format_of(path)
-    if format is None or format.open is None:
-        raise InputError(f"{path} is not a model file: its name must end in one of {MODEL_SUFFIXES}.")
-    return format.open(path, config, router)
+def vocabulary_file_in(folder: Path) -> Path | None:
+    """An export has both files, and so have open models. Their `vocab.json` is GPT-2's table of strings, not ours."""
+    ours, theirs = folder / "vocab.json", folder / "tokenizer.json"
+    if not (ours.exists() and theirs.exists()):
+        return next((path for path in (ours, theirs) if path.exists()), None)
+    fields = read_json(ours)
+    return ours if isinstance(fields.get("merges"), list) or all(len(key) == 1 for key in fields) else theirs
 
 
 def open_model_file(
@@ -53,14 +35,17 @@ def open_model_file(
     router: RouterPlace | None = None,
 ) -> ModelFile:
     """Read a weights file's header. What is given here comes before what the file says, and that before its folder."""
-    file, named = _open_weights(path, config, router), "the vocabulary"
-    beside = path.with_name("vocab.json")
+    file, named = open_weights(path, config, router), "the vocabulary"
+    if file.base:
+        file = with_base(file, open_weights)
+    if not file.has_record and family_of(file.config) in OPEN_FAMILIES:
+        file = replace(file, sampling=read_sampling(path.parent), origin=read_origin(path.parent))
     if vocabulary is not None:
         file = replace(file, vocabulary=vocabulary)
-    elif file.vocabulary is None and beside.exists():
+    elif file.vocabulary is None and (beside := vocabulary_file_in(path.parent)):
         found, named = read_vocabulary(beside), str(beside)
         file = replace(file, vocabulary=found, files=(*file.files, beside))
-        if found.size < file.config.vocab:
+        if found.size < file.config.vocab and beside.name == "vocab.json":  # open models often have spare rows
             log.warning(f"{beside} has {found.size:,} ids and {path} has {file.config.vocab:,}. Is it this model's?")
     if file.vocabulary is not None and file.vocabulary.size > file.config.vocab:
         raise InputError(
@@ -75,57 +60,9 @@ def read_model(name: str | Path | None) -> StoredModel:
     return open_model_file(find_model(name)).stored()
 
 
-def _own_vocabulary(file: ModelFile) -> Vocabulary:
+def own_vocabulary(file: ModelFile) -> Vocabulary:
     if file.vocabulary is None:
-        raise InputError(f"{file.files[0]} comes without a vocabulary. Put the model's vocab.json beside it.")
+        raise InputError(
+            f"{file.files[0]} comes without a vocabulary. Put the model's vocab.json or tokenizer.json beside it."
+        )
     return file.vocabulary
-
-
-def vocabulary_source(name: str | Path, progress: ProgressBar = no_progress) -> Path:
-    """The file to take a vocabulary from: a `vocab.json`, or the weights of a model."""
-    if name == "":
-        raise InputError("the vocabulary's name is empty. Name a vocab.json or a model.")
-    path = hub.fetch(str(name), progress, vocabulary_only=True) if is_hub_name(name) else Path(name)
-    if not path.exists():
-        raise InputError(f"{name} does not exist. Name a vocab.json, which `gabctl train-bpe` makes, or a model.")
-    if not (path / "vocab.json").exists():
-        return find_model(path)
-    with suppress(InputError):  # the folder need not hold one usable model
-        weights = find_model(path)
-        if _open_weights(weights, None, None).vocabulary is not None:
-            return weights
-    return path / "vocab.json"
-
-
-def find_vocabulary(name: str | Path, progress: ProgressBar = no_progress) -> Vocabulary:
-    """The vocabulary in a `vocab.json`, a folder that has one, or any model."""
-    path = vocabulary_source(name, progress)
-    if is_vocabulary_file(path):
-        return read_vocabulary(path)
-    return _own_vocabulary(open_model_file(path))
-
-
-def _runnable(part: ops.Part, dtype: ops.Dtype | None) -> ops.Part:
-    part = cast_releasing(part, dtype)
-    if isinstance(part, np.ndarray) and not part.flags.aligned:  # after a safetensors header that was not padded
-        aligned = part.copy("K")
-        release(part)
-        return aligned
-    return part
-
-
-def load_model(name: str | Path | None, dtype: ops.Dtype | None = None) -> LoadedModel:
-    """A model ready to run on the current device, with its matrices in `dtype` or as they are stored."""
-    path = find_model(name)
-    file = open_model_file(path)
-    vocabulary, stored = _own_vocabulary(file), file.stored()
-    weights = dict(stored.weights)
-    for key, tensor in tensors(file.config).items():
-        weight, wanted = weights[key], dtype if tensor.is_matrix else None
-        if tensor.stacked and (wanted or isinstance(weight, tuple)):
-            weights[key] = tuple(_runnable(expert_part(weight, e), wanted) for e in range(file.config.experts))
-        elif not isinstance(weight, tuple):
-            weights[key] = _runnable(weight, wanted)
-    transformer = Transformer.from_stored(file.config, weights)
-    stored.check()  # of what was just cast, or copied to a GPU
-    return LoadedModel(transformer, vocabulary, path, stored.sampling, stored.check)

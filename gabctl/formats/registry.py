@@ -4,9 +4,10 @@ from pathlib import Path
 
 from gabctl.errors import InputError
 from gabctl.formats import flat, pytorch
-from gabctl.formats.model_file import Format
+from gabctl.formats.model_file import Format, ModelFile, RouterPlace
 from gabctl.formats.safetensors import model as safetensors
 from gabctl.formats.transformers import export
+from gabctl.model import ModelConfig
 
 FORMATS = [
     safetensors.SAFETENSORS,
@@ -22,6 +23,13 @@ MODEL_SUFFIXES = ", ".join(format.suffixes[0] for format in FORMATS if format.op
 def format_of(name: str | Path) -> Format | None:
     """The format that a file's name stands for."""
     return next((format for format in FORMATS if str(name).lower().endswith(format.suffixes)), None)
+
+
+def open_weights(path: Path, config: ModelConfig | None = None, router: RouterPlace | None = None) -> ModelFile:
+    format = format_of(path)
+    if format is None or format.open is None:
+        raise InputError(f"{path} is not a model file: its name must end in one of {MODEL_SUFFIXES}.")
+    return format.open(path, config, router)
 
 
 def output_format(destination: Path, to: str | None = None) -> Format:

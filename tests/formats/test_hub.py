@@ -114,8 +114,8 @@ def test_a_missing_repository_and_an_uncached_one_offline_are_bad_input(hub):
 
 
 def test_another_architecture_is_refused_before_its_weights_are_fetched(hub, tmp_path):
-    hub.repositories["a/llama"] = published(tmp_path / "llama", DENSE, model_type="llama")
-    assert 'a/llama on the Hub describes a "llama"' in hub.gabctl("inspect", "a/llama", status=2).stderr
+    hub.repositories["a/gemma"] = published(tmp_path / "gemma", DENSE, model_type="gemma")
+    assert 'a/gemma on the Hub describes a "gemma"' in hub.gabctl("inspect", "a/gemma", status=2).stderr
     assert hub.downloads == ["config.json"]
 
 

@@ -92,7 +92,7 @@ def test_a_vocabulary_larger_than_the_models(refused, tmp_path):
 @pytest.mark.parametrize(
     "config",
     [
-        json.loads((DENSE / "config.json").read_text()) | {"model_type": "llama"},
+        json.loads((DENSE / "config.json").read_text()) | {"model_type": "gemma"},
         json.loads((WIKIGPT / "config.json").read_text()) | {"model_type": "gpt2"},
     ],
     ids=lambda config: config["model_type"],
@@ -209,8 +209,8 @@ def test_a_conversion_that_cannot_be_done(refused, source, output, cause):
 
 
 def test_a_newer_format_version(refused, gabctl):
-    formats.write_tensors(Path("new.safetensors"), published_arrays(MOE), {"gabctl": '{"version": 2}'})
+    formats.write_tensors(Path("new.safetensors"), published_arrays(MOE), {"gabctl": '{"version": 3}'})
     gabctl("convert", MOE, "new.weights")
-    Path("new.weights.json").write_text('{"version": 2}')
+    Path("new.weights.json").write_text('{"version": 3}')
     for name in "new.safetensors", "new.weights":
-        assert re.search("version 2.*Upgrade gabctl", refused(name))
+        assert re.search("version 3.*Upgrade gabctl", refused(name))

@@ -1,43 +1,50 @@
 """Gab's published files. A mixture's names are unconfirmed, so the usual spellings of each are read."""
 
+import re
 from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
 
 from gabctl.errors import InputError
-from gabctl.formats.families.spelling import SHARED_KEYS, Fields, Spelling
+from gabctl.formats.families.rope import read_rope
+from gabctl.formats.families.spelling import SHARED_KEYS, Fields, Sizes, Spelling
 from gabctl.formats.json_files import checked
+from gabctl.model.config import Size
 
 MODEL_TYPE = "gift_of_gab"
 _MLP = r"(mlp|moe|block_sparse_moe|feed_forward|ffn)\."
 _EXPERT = _MLP + r"(experts|switch_mlp)[._](N\.)?"
 
 
-class _Rope(msgspec.Struct):
-    rope_theta: float | None = None
-    rope_type: Literal["default"] = "default"
-
-
 class _Rest(msgspec.Struct):
     family: Literal["gab", "wikigpt"] = "gab"  # gabctl writes WikiGPT in Gab's spelling
-    rope_parameters: _Rope | None = None  # where Transformers moves `rope_theta` when it saves a config
 
 
-def _read_rest(fields: Fields, source: str | Path) -> dict[str, Any]:
+def _read_rest(fields: Fields, source: str | Path, measured: Sizes) -> dict[str, Any]:
     if not fields.get("mlp_bias", True) or fields.get("rope_style", "interleaved") != "interleaved":
         raise InputError(
             f"{source} describes the earlier Gab 100M (mlp_bias false, or a rope_style other than interleaved), "
             "which is another architecture. Use the current gszauer/Gab100M."
         )
-    rest = checked(fields, _Rest, source)
-    theta = rest.rope_parameters and rest.rope_parameters.rope_theta
-    return {"family": rest.family} | ({"rope_theta": theta} if theta else {})
+    values = {"family": checked(fields, _Rest, source).family, **read_rope(fields, source)}
+    if size := fields.get("moe_intermediate_size"):
+        values["hidden"] = checked(size, Size, f"{source}, moe_intermediate_size")
+    if "experts" in measured and any(re.search("expert|moe", key) for key in fields):
+        # A mixture's `intermediate_size` may be that of the dense model that it was made from.
+        values |= {name: measured[name] for name in ("experts", "hidden") if name in measured}
+    return values
 
 
 GAB = Spelling(
     "gab",
-    SHARED_KEYS | {"experts": "num_experts num_local_experts", "experts_per_token": "num_experts_per_tok"},
+    SHARED_KEYS
+    | {
+        "context": "max_position_embeddings context_length max_seq_len n_positions block_size",
+        "heads": "num_attention_heads num_heads n_heads n_head",
+        "experts": "num_experts num_local_experts n_experts n_routed_experts",
+        "experts_per_token": "num_experts_per_tok num_experts_per_token experts_per_token moe_top_k",
+    },
     patterns={
         _MLP + r"(router|gate)(\.gate|\.proj|\.linear)?([._]weight)?": "mlp.router.weight",
         _EXPERT + r"up(_proj)?([._]weight)?": "mlp.experts.up_proj.weight",

@@ -10,9 +10,12 @@ from gabctl.formats.json_files import checked
 from gabctl.model import ModelConfig, preset
 
 Fields: TypeAlias = dict[str, Any]  # a `config.json`
+Sizes: TypeAlias = Mapping[str, int]  # fields of `ModelConfig` that a file's tensors show
+# One tensor's name in `model.tensors`, or those of several that a file fuses along their rows.
+Names: TypeAlias = str | tuple[str, ...]
 
-_FIELDS = ModelConfig.__dataclass_fields__
-_SIZES = "vocab", "dim", "layers", "heads", "hidden", "context"
+_TYPES: dict[str, Any] = ModelConfig.__annotations__
+_REQUIRED = "vocab", "dim", "layers", "heads", "hidden", "context"
 
 # The keys that Transformers' decoders share, and Gab with them.
 SHARED_KEYS = {
@@ -29,30 +32,39 @@ SHARED_KEYS = {
 }
 
 
+class MisfitError(InputError):
+    """A model's files are whole, but gabctl cannot match their config and tensors to a model that it runs."""
+
+
 @dataclass(frozen=True)
 class Spelling:
     family: str  # in `model.FAMILIES`
     keys: Mapping[str, str]  # a field of `ModelConfig`, and its keys with spaces between. The first is written
     # A tensor's name in a file, and in `model.tensors`. Both leave out the block; N is an expert's or head's number.
-    tensors: Mapping[str, str] = field(default_factory=dict)
-    patterns: Mapping[str, str] = field(default_factory=dict)  # the same for names that are only read, as expressions
-    # Reads what is more than one key for one field, and raises for what gabctl cannot run.
-    read_rest: Callable[[Fields, str | Path], dict[str, Any]] = lambda fields, source: {}
+    tensors: Mapping[str, Names] = field(default_factory=dict)
+    patterns: Mapping[str, Names] = field(default_factory=dict)  # the same for names that are only read, as regexes
+    architecture: str = ""  # its class in Transformers, if it has one there
+    defaults: Fields = field(default_factory=dict)  # of keys that a file leaves out
+    # What is more than one key for one field. Reading raises for what gabctl cannot run.
+    read_rest: Callable[[Fields, str | Path, Sizes], dict[str, Any]] = lambda fields, source, measured: {}
+    write_rest: Callable[[ModelConfig], Fields] = lambda config: {}
 
-    def read(self, fields: Fields, source: str | Path, sizes: Mapping[str, int] | None = None) -> ModelConfig:
-        """`sizes` are known from the tensors."""
-        values = self.read_rest(fields, source) | dict(sizes or {})
+    def read(self, fields: Fields, source: str | Path, measured: Sizes) -> ModelConfig:
+        """A size that the config does not state is taken as it was `measured`."""
+        fields = self.defaults | fields
+        values = self.read_rest(fields, source, measured)
         for name, keys in self.keys.items():
             key = next((key for key in keys.split() if fields.get(key) is not None), None)
             if key and name not in values:
-                values[name] = checked(fields[key], _FIELDS[name].type, f"{source}, {key}")  # type: ignore[arg-type]
-            elif name in _SIZES and name not in values:
-                raise InputError(f"{source} has no {keys.split()[0]}. Correct it, or copy it again.")
+                values[name] = checked(fields[key], _TYPES[name], f"{source}, {key}")
+            elif name in _REQUIRED and name not in values and name not in measured:
+                raise InputError(f"{source} has no {keys.split()[0]} that gabctl can find. Add that key to it.")
         try:
-            return preset(values.pop("family", self.family), **values)
+            return preset(values.pop("family", self.family), **{**measured, **values})
         except InputError as error:
             raise InputError(f"{source}: {error}") from None
 
     def write(self, config: ModelConfig) -> Fields:
         unused = () if config.experts else ("experts", "experts_per_token")
-        return {keys.split()[0]: getattr(config, name) for name, keys in self.keys.items() if name not in unused}
+        fields = {keys.split()[0]: getattr(config, name) for name, keys in self.keys.items() if name not in unused}
+        return fields | self.write_rest(config)

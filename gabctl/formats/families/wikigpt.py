@@ -1,10 +1,17 @@
 """WikiGPT's published files, which keep attention head by head."""
 
-from gabctl.formats.families.spelling import Spelling
+from pathlib import Path
+
+from gabctl.formats.families.spelling import Fields, Sizes, Spelling
 from gabctl.formats.json_files import checked
 
 _WITH_BIASES = {"ln1": "input_layernorm", "sa.proj": "self_attn.o_proj", "ln2": "post_attention_layernorm"}
 _WITH_BIASES |= {"ln_f": "model.norm"}
+
+
+def _read_rest(fields: Fields, source: str | Path, measured: Sizes) -> dict[str, int]:
+    return {"hidden": measured.get("hidden") or 8 * checked(fields["n_embd"], int, f"{source}, n_embd") // 3}
+
 
 WIKIGPT = Spelling(
     "wikigpt",
@@ -18,5 +25,5 @@ WIKIGPT = Spelling(
         "ffwd.w3.weight": "mlp.gate_proj.weight",
         **{f"{name}.{part}": f"{ours}.{part}" for name, ours in _WITH_BIASES.items() for part in ("weight", "bias")},
     },
-    read_rest=lambda fields, source: {"hidden": 8 * checked(fields["n_embd"], int, f"{source}, n_embd") // 3},
+    read_rest=_read_rest,
 )

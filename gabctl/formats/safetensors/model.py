@@ -1,7 +1,6 @@
 """Models in safetensors: the published file, its shards, gabctl's own, and the author's `.checkpoint`."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -9,18 +8,17 @@ import numpy as np
 
 from gabctl import ops
 from gabctl.errors import InputError
-from gabctl.formats.families import config_beside
 from gabctl.formats.families.gab import CHECKPOINT, CHECKPOINT_EMBEDDING
-from gabctl.formats.families.tensor_names import place_tensors
 from gabctl.formats.json_files import checked, parse_json, read_json
 from gabctl.formats.memory_maps import ProgressBar, no_progress
 from gabctl.formats.model_file import Format, ModelFile, RouterPlace, StoredModel, WriteOptions, cast_releasing, parts
-from gabctl.formats.model_record import Record, parse_record, record_text
+from gabctl.formats.model_record import parse_record, record_text
 from gabctl.formats.safetensors.tensor_file import Layout, read_tensors, stream_tensors
+from gabctl.formats.tensor_placement import fit_tensors
 from gabctl.model import ModelConfig
 
 INDEX_SUFFIX = ".safetensors.index.json"
-_RECORD_KEY = "gabctl"
+RECORD_KEY = "gabctl"
 _FLOATS: dict[str, np.dtype] = {"f32": np.dtype(np.float32), "f16": np.dtype(np.float16), "bf16": ops.BF16}
 _BITS = {"q8": 8, "q4": 4}
 _WORD_BITS = 32
@@ -91,7 +89,7 @@ def _open_checkpoint(
         place = f"the config in {path}"
         config = CHECKPOINT.read(parse_json(metadata["config"], place), place, {"hidden": bias.size})
     turned = {name: array if name == CHECKPOINT_EMBEDDING else array.T for name, array in arrays.items()}
-    return ModelFile.of("checkpoint", (path,), config, place_tensors(path, config, turned))
+    return fit_tensors("checkpoint", [path], config, turned)
 
 
 def _open(path: Path, config: ModelConfig | None, router: RouterPlace | None) -> ModelFile:
@@ -103,16 +101,12 @@ def _open(path: Path, config: ModelConfig | None, router: RouterPlace | None) ->
         arrays, metadata = read_tensors(path)
     if CHECKPOINT_EMBEDDING in arrays:
         return _open_checkpoint(path, arrays, metadata, config)
-    record = Record()
-    if _RECORD_KEY in metadata:
-        record = parse_record(parse_json(metadata[_RECORD_KEY], f"the metadata of {path}"), path)
-    config = config or record.config
-    if config is None:
-        config = config_beside(path)
-        files.append(path.with_name("config.json"))
-    pieces = place_tensors(path, config, _gather_quantized(path, arrays))
-    file = ModelFile.of("safetensors", files, config, pieces)
-    return replace(file, vocabulary=record.vocabulary, provenance=record.provenance)
+    if RECORD_KEY not in metadata:
+        return fit_tensors("safetensors", files, config, _gather_quantized(path, arrays))
+    record = parse_record(metadata[RECORD_KEY], path)
+    if record.fields.base:
+        return record.describe(ModelFile("adapters", (path,), record.config, "f32", lambda: dict(arrays)))
+    return record.describe(fit_tensors("safetensors", files, config or record.config, _gather_quantized(path, arrays)))
 
 
 def layouts(name: str, shape: tuple[int, ...], dtype: str) -> dict[str, Layout]:
@@ -151,7 +145,7 @@ def write_safetensors(
     planned: dict[str, Layout] = {}
     for name, part, wanted in parts(stored, dtype):
         planned |= layouts(name, tuple(part.shape), wanted or ops.dtype_of(part))
-    metadata = {"format": "pt", _RECORD_KEY: record_text(stored)}  # Transformers asks for the first
+    metadata = {"format": "pt", RECORD_KEY: record_text(stored)}  # Transformers asks for the first
     arrays = ((name, adjust(name, array)) for name, array in file_arrays(stored, dtype))
     stream_tensors(path, planned, arrays, metadata, sync=sync, progress=progress, check=stored.check)
 

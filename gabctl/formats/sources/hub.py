@@ -8,38 +8,49 @@ from pathlib import Path
 from typing import Any
 
 from gabctl.errors import GabError, InputError
-from gabctl.formats.families import parse_config
+from gabctl.formats.families import screen_config
+from gabctl.formats.flat import FLAT, published_config
 from gabctl.formats.json_files import read_json
 from gabctl.formats.memory_maps import ProgressBar
+from gabctl.formats.registry import MODEL_SUFFIXES, format_of
 from gabctl.formats.safetensors.model import INDEX_SUFFIX, shard_names
 from gabctl.formats.sources.folder import choose_weights
+from gabctl.formats.sources.repository import CARD, GENERATION_CONFIG
 
 log = logging.getLogger(__name__)
 
 GAB_1B_REPOSITORY = "gszauer/Gab1B"
-NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>\w[\w./-]*))?", re.ASCII)
+NAME = re.compile(
+    r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>\w[\w./-]*))?(?::(?P<file>\w[\w.-]*))?", re.ASCII
+)
 _ANSWER_SECONDS = 10
+_TOKENIZER_FILES = "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"
 
 
-def _split(name: str) -> tuple[str, str]:
-    repository, _, revision = name.partition("@")
-    return repository, revision or "main"
+def _split(name: str) -> tuple[str, str, str | None]:
+    """The repository, the revision, and the file if the name chooses one."""
+    match = NAME.fullmatch(name)
+    assert match is not None
+    return match["repository"], match["revision"] or "main", match["file"]
 
 
-def _wanted_file(names: list[str], name: str, vocabulary_only: bool) -> str | None:
-    return "vocab.json" if vocabulary_only and "vocab.json" in names else choose_weights(names, name)
+def _choose(names: list[str], name: str, vocabulary_only: bool, get: Callable[[str], Path]) -> Path | None:
+    if file := _split(name)[2]:
+        return get(file) if file in names else None
+    if vocabulary_only and (beside := [file for file in ("vocab.json", "tokenizer.json") if file in names]):
+        return get(beside[0]).parent
+    return choose_weights(names, name, get)
 
 
 def cached(name: str, *, vocabulary_only: bool = False) -> Path | None:
-    """The file that `fetch` would return, if the Hub's cache has it. No connection is made."""
+    """What `fetch` would return, if the Hub's cache has it. No connection is made."""
     from huggingface_hub import snapshot_download
     from huggingface_hub.errors import LocalEntryNotFoundError
 
-    repository, revision = _split(name)
+    repository, revision, _ = _split(name)
     with suppress(LocalEntryNotFoundError):
         folder = Path(snapshot_download(repository, revision=revision, local_files_only=True, ignore_patterns="*"))
-        if wanted := _wanted_file([path.name for path in folder.iterdir()], name, vocabulary_only):
-            return folder / wanted
+        return _choose([path.name for path in folder.iterdir()], name, vocabulary_only, folder.joinpath)
     return None
 
 
@@ -62,40 +73,66 @@ def _bar_class(advance: Callable[[int], None]) -> Any:
     return Bar
 
 
+def _screen(sizes: dict[str, int], name: str, get: Callable[[str], Path], vocabulary_only: bool) -> list[str]:
+    """Refuse what gabctl cannot run before its weights are fetched. Returns the files that may be of use."""
+    if "config.json" not in sizes:
+        return list(sizes)
+    try:
+        spelling = screen_config(read_json(get("config.json")), f"config.json of {name} on the Hub")
+    except InputError:
+        # A published flat file needs no config, and a tokenizer may be of use without its model.
+        flat = [file for file, size in sizes.items() if format_of(file) is FLAT and published_config(size)]
+        if flat or (vocabulary_only and "tokenizer.json" in sizes):
+            return [file for file in sizes if file in flat or not format_of(file)]
+        raise
+    if spelling.architecture and "tokenizer.json" not in sizes:
+        raise InputError(f"{name} on the Hub has no tokenizer.json, and gabctl reads no other. Choose another model.")
+    return list(sizes)
+
+
 def _download(name: str, progress: ProgressBar, vocabulary_only: bool) -> Path:
     from huggingface_hub import HfApi, hf_hub_download, try_to_load_from_cache
 
-    repository, revision = _split(name)
+    repository, revision, file_named = _split(name)
     info = HfApi().model_info(repository, revision=revision, files_metadata=True, timeout=_ANSWER_SECONDS)
     sizes = {file.rfilename: file.size or 0 for file in info.siblings or [] if "/" not in file.rfilename}
+    fetched = []
 
     def get(file: str) -> Path:
+        fetched.append(file)
         if isinstance(path := try_to_load_from_cache(repository, file, revision=info.sha), str):
             return Path(path)
         log.info(f"Downloading {file} from {repository}.")
         with progress(file, sizes.get(file, 0), "B") as advance:
             return Path(hf_hub_download(repository, file, revision=info.sha, tqdm_class=_bar_class(advance)))
 
-    if "config.json" in sizes:
-        # Another architecture is refused before its weights are fetched.
-        parse_config(read_json(get("config.json")), f"config.json of {name} on the Hub")
-    wanted = _wanted_file(list(sizes), name, vocabulary_only)
-    if wanted is None:
-        raise InputError(f"{name} on the Hub holds no weights that gabctl reads. Check the name.")
-    for companion in "vocab.json", f"{wanted}.json":
-        if companion in sizes:
-            get(companion)
-    path = get(wanted)
-    if wanted.endswith(INDEX_SUFFIX):
-        for shard in shard_names(path):
+    def get_with_companions(file: str) -> Path:
+        described = [*_TOKENIZER_FILES, GENERATION_CONFIG, CARD] if "tokenizer.json" in sizes else []
+        for companion in "vocab.json", *described, f"{file}.json":
+            if companion in sizes:
+                get(companion)
+        path = get(file)
+        for shard in shard_names(path) if file.endswith(INDEX_SUFFIX) else []:
             get(shard)
+        return path
+
+    if file_named and not format_of(file_named):
+        raise InputError(f"{name} names no model file: its name must end in one of {MODEL_SUFFIXES}.")
+    path = _choose(_screen(sizes, name, get, vocabulary_only), name, vocabulary_only, get_with_companions)
+    if path is None:
+        found = ", ".join(file for file in sizes if format_of(file)) if file_named else ""
+        cause = f"has no {file_named}, only {found}" if found else "holds no weights that gabctl reads"
+        raise InputError(f"{repository} on the Hub {cause}. Check the name.")
     # This points the cache's branch at the commit. Done last, it leaves the old model usable if a download breaks.
-    hf_hub_download(repository, wanted, revision=revision)
+    hf_hub_download(repository, fetched[-1], revision=revision)
     return path
 
 
 def fetch(name: str, progress: ProgressBar, *, vocabulary_only: bool = False) -> Path:
-    """The weights of `owner/name[@revision]` in the Hub's cache, with their config and vocabulary beside them."""
+    """The weights of `owner/name[@revision][:file]` in the Hub's cache, with their config and vocabulary beside them.
+
+    With `vocabulary_only` it is their folder, without the weights, unless only those hold the vocabulary.
+    """
     from huggingface_hub import errors
     from huggingface_hub.utils import httpx
 

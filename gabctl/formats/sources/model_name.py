@@ -22,22 +22,20 @@ class NoModelError(InputError):
 
 
 def _in_folder(folder: Path) -> Path | None:
-    if model := run_model(folder):
+    if is_run(folder) and (model := run_model(folder)):
         return model
-    name = choose_weights((path.name for path in folder.iterdir() if path.is_file()), folder.absolute())
-    return folder / name if name else None
+    return choose_weights(
+        (path.name for path in folder.iterdir() if path.is_file()), folder.absolute(), folder.joinpath
+    )
 
 
 def is_hub_name(name: str | Path) -> bool:
     """Whether to ask the Hub. What looks like a mistyped path is never sent there."""
-    path = Path(name)
-    return (
-        isinstance(name, str)
-        and bool(hub.NAME.fullmatch(name))
-        and not Path(path.parts[0]).exists()
-        and path.parts[0] not in (_RUNS.name, "data")
-        and not (format_of(path) or path.suffix.lower() == ".json")
-    )
+    if not (isinstance(name, str) and hub.NAME.fullmatch(name)):
+        return False
+    path = Path(name.partition(":")[0])
+    is_local = Path(path.parts[0]).exists() or path.parts[0] in (_RUNS.name, "data")
+    return not (is_local or format_of(path) or path.suffix.lower() == ".json")
 
 
 def _named(name: str | Path, progress: ProgressBar) -> Path:
@@ -46,8 +44,8 @@ def _named(name: str | Path, progress: ProgressBar) -> Path:
     path = Path(name)
     if not path.exists():
         raise InputError(
-            f"{name} does not exist. Name a weights file, a model folder, a run, or a Hub repository such as "
-            f"{hub.GAB_1B_REPOSITORY}."
+            f"{name} does not exist. Name a weights file, a model folder, a run, or a Hub repository as "
+            "OWNER/NAME or OWNER/NAME:FILE."
         )
     if not path.is_dir():
         return path

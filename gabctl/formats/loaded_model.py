@@ -1,0 +1,59 @@
+"""A model that is ready to run."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from gabctl import ops
+from gabctl.formats.adapters import adapted_weights
+from gabctl.formats.memory_maps import release
+from gabctl.formats.model_file import cast_releasing, expert_part
+from gabctl.formats.provenance import tuned_to_chat
+from gabctl.formats.reader import open_model_file, own_vocabulary
+from gabctl.formats.sources.model_name import find_model
+from gabctl.model import ModelConfig, Transformer, tensors
+from gabctl.tokenizer import Vocabulary
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    transformer: Transformer
+    vocabulary: Vocabulary
+    path: Path
+    sampling: Mapping[str, float] = field(default_factory=dict)  # its own defaults, by their names in `Settings`
+    tuned_to_chat: bool | None = None  # None if that is not known
+
+    @property
+    def config(self) -> ModelConfig:
+        return self.transformer.config
+
+
+def _runnable(part: ops.Part, dtype: ops.Dtype | None) -> ops.Part:
+    part = cast_releasing(part, dtype)
+    if isinstance(part, np.ndarray) and not part.flags.aligned:  # after a safetensors header that was not padded
+        aligned = part.copy("K")
+        release(part)
+        return aligned
+    return part
+
+
+def load_model(name: str | Path | None, dtype: ops.Dtype | None = None) -> LoadedModel:
+    """A model ready to run on the current device, with its matrices in `dtype` or as they are stored."""
+    path = find_model(name)
+    file = open_model_file(path)
+    vocabulary = own_vocabulary(file)
+    stored, adapters = file.unmerged() if file.unmerged else (file.stored(), {})
+    weights = dict(stored.weights)
+    for key, tensor in tensors(file.config).items():
+        weight, wanted = weights[key], dtype if tensor.is_matrix else None
+        if tensor.stacked and (wanted or isinstance(weight, tuple)):
+            weights[key] = tuple(_runnable(expert_part(weight, e), wanted) for e in range(file.config.experts))
+        elif not isinstance(weight, tuple):
+            weights[key] = _runnable(weight, wanted)
+    placed = adapted_weights({key: ops.place(weight) for key, weight in weights.items()}, adapters)
+    precision: ops.Precision = "f32" if (dtype or stored.dtype) == "f32" else "bf16"
+    stored.check()  # of what was just cast, or copied to a GPU
+    transformer = Transformer(file.config, placed, precision, stored.check)
+    return LoadedModel(transformer, vocabulary, path, file.sampling, tuned_to_chat(file))
