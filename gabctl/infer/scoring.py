@@ -1,47 +1,93 @@
-"""A model's loss on documents."""
+"""A model's loss on documents, and how far its predictions are from another model's."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
 
 from gabctl import ops
-from gabctl.data import Document, Shards
+from gabctl.data import Continuation, Document, Shards
 from gabctl.errors import InputError
 from gabctl.infer.estimates import Ratio
+from gabctl.infer.logprobs import log_softmax
+from gabctl.infer.windows import PASSAGES, batches
 from gabctl.model import Batch, Transformer
 from gabctl.tokenizer import Vocabulary
 
-# Neighbouring tokens are not independent, so errors are taken over passages. In bytes, those are alike for all models.
-PASSAGE_BYTES = 1024
-PASSAGES = 1 << 16  # in a longer text, later passages join the first ones
+LONGEST_DEFAULT_WINDOW = 4096  # attention's cost grows with the window, and the loss hardly moves beyond this
 BATCH_TOKENS = 4096
+_SECTION_TOKENS = 1 << 16
+_LOGITS_ROWS = 128  # enough to multiply at full speed; 78 MB for a vocabulary of 152,000
+_LOGITS_IN_CACHE = 1 << 16
+
+Advance = Callable[[float], None]
 
 
 class Score(NamedTuple):
     loss: Ratio
     bits_per_byte: Ratio
 
+    def charged(self, characters: int, size: int) -> "Score":
+        """With the cost of spelling out what the vocabulary lacks: so many characters, of `size` bytes in all."""
+        tokens = self.loss.counts
+        share = tokens / max(tokens.sum(), 1)
+        nats = self.loss.amounts + share * size * math.log(256)
+        return _score(nats, tokens, self.bits_per_byte.counts + share * (size - characters))
 
-class _Window(NamedTuple):
-    ids: np.ndarray
-    targets: np.ndarray  # -1 where nothing is scored
-    passages: np.ndarray  # of each target
+
+class Comparison(NamedTuple):
+    first: Score
+    second: Score
+    kl: Ratio  # KL(first ‖ second), in nats a token
+    top_agreement: Ratio
 
 
-def held_out(shards: Shards) -> Iterable[Document]:
+def _score(nats: np.ndarray, tokens: np.ndarray, size: np.ndarray) -> Score:
+    return Score(Ratio(nats, tokens), Ratio(nats / math.log(2), size))
+
+
+def perplexity(loss: float) -> float:
+    return math.inf if loss > 700 else math.exp(loss)
+
+
+def lacking_sizes(lacking: Counter[str]) -> tuple[int, int]:
+    """The arguments of `Score.charged`, from the counts of `Vocabulary.lacking`."""
+    return lacking.total(), sum(len(character.encode()) * count for character, count in lacking.items())
+
+
+def held_out(shards: Shards) -> Iterator[Document]:
     """A shard folder's held-out split, as training reads it: conversations one by one, text as one stream."""
-    return shards.val if shards.chat else [Document(shards.val.read(0, shards.val.tokens), None)]
+    if shards.chat:
+        yield from shards.val
+        return
+    for start in range(0, shards.val.tokens, _SECTION_TOKENS):
+        yield (Continuation if start else Document)(shards.val.read(start, _SECTION_TOKENS), None)
+
+
+def with_start(vocabulary: Vocabulary, document: Document) -> Document:
+    """A text's ids behind those that the model expects a document to start with."""
+    if isinstance(document, Continuation) or document.scored is not None:
+        return document
+    return Document(np.concatenate([np.array(vocabulary.start_ids, np.int32), document.ids]), None)
 
 
 def token_sizes(vocabulary: Vocabulary, *, markers: bool) -> np.ndarray:
     """The bytes of text that each id stands for. `markers` says whether they were in the text, rather than added."""
     sizes = np.array([len(token) for token in vocabulary.tokens])
-    if not markers:
-        sizes[list(vocabulary.markers.values())] = 0
+    sizes[list(vocabulary.start_ids if markers else vocabulary.markers.values())] = 0
     return sizes
+
+
+def window_for(context: int, window: int | None = None, stride: int | None = None) -> int:
+    """The most tokens that a model sees at once while it is scored."""
+    if window is not None and not 0 < window <= context:
+        raise InputError(f"--window must be between 1 and the model's context of {context:,}, not {window:,}.")
+    if stride is not None and not 0 < stride <= (window or context):
+        raise InputError(f"--stride must be between 1 and the window of {window or context:,}, not {stride:,}.")
+    return window or min(context, max(LONGEST_DEFAULT_WINDOW, stride or 0))
 
 
 def score_documents(
@@ -49,72 +95,79 @@ def score_documents(
     documents: Iterable[Document],
     sizes: np.ndarray,
     *,
+    window: int | None = None,
     stride: int | None = None,
     batch_tokens: int = BATCH_TOKENS,
-    advance: Callable[[float], None] = lambda tokens: None,
+    advance: Advance = lambda tokens: None,
 ) -> Score:
-    """Score each token after a document's first once, in windows of the context that move on by `stride`."""
-    context = transformer.config.context
-    if stride is not None and not 0 < stride <= context:
-        raise InputError(f"--stride must be between 1 and the model's context of {context:,}, not {stride:,}.")
-    sums = np.zeros((3, PASSAGES))  # nats, tokens and bytes, by passage
-    windows = _windows(documents, sizes, context, stride or context)
-    for rows in _packed(windows, context, max(batch_tokens // context, 1)):
-        batch, passages = _lay_out(rows)
+    """Score each token after a document's first once, in windows that move on by `stride`."""
+    window = window_for(transformer.config.context, window, stride)
+
+    def measure(batch: Batch, scored: np.ndarray) -> list[np.ndarray]:
+        return [ops.view(transformer.token_losses(batch))[scored]]
+
+    laid_out = batches(documents, sizes, window, stride or window, batch_tokens)
+    tokens, size, nats = _sums(laid_out, sizes, measure, 1, advance)
+    return _score(nats, tokens, size)
+
+
+def compare_documents(
+    first: Transformer,
+    second: Transformer,
+    documents: Iterable[Document],
+    sizes: np.ndarray,
+    *,
+    window: int | None = None,
+    stride: int | None = None,
+    advance: Advance = lambda tokens: None,
+) -> Comparison:
+    """Score two models of one vocabulary on the same windows. Logits exist for only a few tokens at a time."""
+    window = window_for(min(first.config.context, second.config.context), window, stride)
+
+    def measure(batch: Batch, scored: np.ndarray) -> np.ndarray:
+        states = [ops.view(model.hidden(batch))[scored.ravel()] for model in (first, second)]
+        targets, found = ops.view(batch.targets)[scored], []
+        for rows in _slices(len(targets), _LOGITS_ROWS):
+            a, b = (
+                ops.view(model.unembed(mx.array(h[rows]))) for model, h in zip((first, second), states, strict=True)
+            )
+            few = _slices(len(a), max(_LOGITS_IN_CACHE // a.shape[1], 1))
+            found += [_compare(a[part], b[part], targets[rows][part]) for part in few]
+        return np.concatenate(found, axis=1)
+
+    laid_out = batches(documents, sizes, window, stride or window, BATCH_TOKENS)
+    tokens, size, first_nats, second_nats, kl, same = _sums(laid_out, sizes, measure, 4, advance)
+    scores = _score(first_nats, tokens, size), _score(second_nats, tokens, size)
+    return Comparison(*scores, Ratio(kl, tokens), Ratio(same, tokens))
+
+
+def _slices(count: int, step: int) -> Iterator[slice]:
+    return (slice(start, start + step) for start in range(0, count, step))
+
+
+@np.errstate(invalid="ignore")  # a damaged model's result is NaN, and is reported as such
+def _compare(first: np.ndarray, second: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """From two models' logits: each one's loss, the KL divergence, and whether their likeliest tokens agree."""
+    a, b = log_softmax(first), log_softmax(second)
+    losses = [-logprobs[np.arange(len(targets)), targets] for logprobs in (a, b)]
+    if a.shape != b.shape:  # one embedding has more spare rows than the other
+        a, b = (log_softmax(logprobs[:, : min(a.shape[1], b.shape[1])]) for logprobs in (a, b))
+    return np.stack([*losses, (np.exp(a) * (a - b)).sum(axis=1), a.argmax(axis=1) == b.argmax(axis=1)])
+
+
+def _sums(
+    laid_out: Iterable[tuple[Batch, np.ndarray]],
+    sizes: np.ndarray,
+    measure: Callable[[Batch, np.ndarray], Sequence[np.ndarray] | np.ndarray],
+    count: int,
+    advance: Advance,
+) -> np.ndarray:
+    """By passage: the scored tokens, their bytes, and the sums of the `count` values that `measure` gives for each."""
+    sums = np.zeros((2 + count, PASSAGES))
+    for batch, passages in laid_out:
         targets = ops.view(batch.targets)
         scored = targets >= 0
-        losses, units = ops.view(transformer.token_losses(batch))[scored], passages[scored]
-        for total, amounts in zip(sums, (losses, 1, sizes[targets[scored]]), strict=True):
-            np.add.at(total, units, np.asarray(amounts, np.float64))
-        advance(len(units))
-    nats, tokens, size = sums
-    return Score(Ratio(nats, tokens), Ratio(nats / math.log(2), size))
-
-
-def _windows(documents: Iterable[Document], sizes: np.ndarray, context: int, stride: int) -> Iterator[_Window]:
-    offset = 0  # bytes before the next token to score
-    for ids, scored in documents:
-        offset += sizes[ids[:1]].sum()
-        start, done = 0, 1
-        while done < len(ids):
-            end = min(start + context + 1, len(ids))
-            fresh = slice(done - start - 1, None)
-            targets, passages = np.full(end - start - 1, -1, np.int32), np.zeros(end - start - 1, np.int64)
-            targets[fresh] = ids[done:end] if scored is None else np.where(scored[done:end], ids[done:end], -1)
-            lengths = sizes[ids[done:end]]
-            passages[fresh] = (offset + lengths.cumsum() - lengths) // PASSAGE_BYTES % PASSAGES
-            if targets.max() >= 0:
-                yield _Window(ids[start : end - 1], targets, passages)
-            start, done, offset = start + stride, end, offset + lengths.sum()
-
-
-def _packed(windows: Iterable[_Window], context: int, count: int) -> Iterator[list[list[_Window]]]:
-    """Batches of up to `count` rows. A short window shares the first row that has room for it."""
-    rows: list[list[_Window]] = []
-    room: list[int] = []
-    for window in windows:
-        row = next((row for row, left in enumerate(room) if left >= len(window.ids)), len(rows))
-        if row == count:
-            yield rows
-            rows, room, row = [], [], 0
-        if row == len(rows):
-            rows.append([])
-            room.append(context)
-        rows[row].append(window)
-        room[row] -= len(window.ids)
-    if rows:
-        yield rows
-
-
-def _lay_out(rows: list[list[_Window]]) -> tuple[Batch, np.ndarray]:
-    shape = len(rows), max(sum(len(window.ids) for window in row) for row in rows)
-    ids, starts, targets = np.zeros(shape, np.int32), np.zeros(shape, np.int32), np.full(shape, -1, np.int32)
-    passages = np.zeros(shape, np.int64)
-    for index, row in enumerate(rows):
-        start = 0
-        for window in row:
-            span = index, slice(start, start + len(window.ids))
-            ids[span], targets[span], passages[span] = window
-            starts[index, start:] = start
-            start += len(window.ids)
-    return Batch(mx.array(ids), mx.array(targets), mx.array(starts) if starts.any() else None), passages
+        for total, amounts in zip(sums, (1, sizes[targets[scored]], *measure(batch, scored)), strict=True):
+            np.add.at(total, passages[scored], np.asarray(amounts, np.float64))
+        advance(int(scored.sum()))
+    return sums

@@ -4,7 +4,7 @@ import math
 import numpy as np
 import pytest
 
-from gabctl.data import Document
+from gabctl.data import Continuation, Document
 from gabctl.formats import load_model, read_model, write_safetensors
 from gabctl.infer.estimates import Ratio, mix
 from gabctl.infer.scoring import score_documents, token_sizes
@@ -62,6 +62,20 @@ def test_padding_and_packing_leave_the_loss_alone(backend, batch_tokens):
     sizes = token_sizes(model.vocabulary, markers=True)
     score = score_documents(model.transformer, [Document(d, None) for d in documents], sizes, batch_tokens=batch_tokens)
     assert score.loss.value == pytest.approx(np.concatenate([losses(model, d) for d in documents]).mean(), abs=1e-5)
+
+
+@pytest.mark.parametrize("stride", [64, 24])
+def test_a_document_in_sections_scores_as_it_does_whole(stride):
+    model, random = load_model(MOE), np.random.default_rng(stride)
+    sizes = token_sizes(model.vocabulary, markers=True)
+    whole, sections = [], []
+    for length in 1, 64, 65, 66, 129, 3000:
+        whole.append(Document(ids := random.integers(0, 256, length, np.int32), None))
+        first, *rest = np.split(ids, np.sort(random.integers(1, length + 1, 9)))
+        sections += [Document(first, None), *(Continuation(part, None) for part in rest)]
+    expected, found = (score_documents(model.transformer, given, sizes, stride=stride) for given in (whole, sections))
+    for wanted, ratio in zip(expected, found, strict=True):
+        assert (ratio.amounts == wanted.amounts).all() and (ratio.counts == wanted.counts).all()
 
 
 def test_chat_scores_only_replies_from_a_file_or_from_shards(gabctl, tmp_path):
