@@ -165,4 +165,4 @@ class Engine:
             if reply.finish:
                 self._slots.release(self._running.pop(reply))
             else:
-                self._running[reply].append(token)
+                self._running[reply].append(token, len(self.vocabulary.start_ids))

@@ -3,8 +3,12 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 from gabctl.errors import InputError
+
+if TYPE_CHECKING:
+    from gabctl.formats import LoadedModel
 
 PARALLEL = 16  # replies that run together, unless the user says otherwise
 MOST_STOPS = 64
@@ -49,6 +53,8 @@ class Settings:
     seed: int | None = None
 
     def __post_init__(self) -> None:
+        if isinstance(self.stop, str):
+            object.__setattr__(self, "stop", (self.stop,))
         for name, (least, most) in RANGES.items():
             value = getattr(self, name)
             if value is not None and not least <= value <= most:
@@ -61,3 +67,8 @@ class Settings:
 
 
 DEFAULTS = Settings()
+
+
+def settings_for(model: "LoadedModel", chosen: Mapping[str, Any]) -> Settings:
+    """What the user chose, then the model's own defaults, then those of `Settings`."""
+    return Settings(**{**model.sampling, **chosen})

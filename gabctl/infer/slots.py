@@ -32,13 +32,16 @@ class Slot:
     def cached(self, prompt: np.ndarray) -> int:
         return min(self.shared(prompt), self.cache.length)
 
-    def append(self, token: int) -> None:
-        """Past the context, start again from the latest three quarters: one pass then serves many tokens."""
+    def append(self, token: int, pinned: int) -> None:
+        """Past the context, start again from the latest three quarters: one pass then serves many tokens.
+
+        The first `pinned` ids stay, since a model that expects a start token goes astray without it.
+        """
         self.ids[self.length] = token
         self.length += 1
         if self.length > self.cache.capacity:
-            kept = max(self.cache.capacity * 3 // 4, 1)
-            self.ids[:kept] = self.ids[self.length - kept : self.length]
+            kept = max(self.cache.capacity * 3 // 4, pinned + 1)
+            self.ids[pinned:kept] = self.ids[self.length - kept + pinned : self.length]
             self.length, self.cache.length = kept, 0
 
 
