@@ -11,8 +11,7 @@ from typing import Any
 import typer
 
 from gabctl.cli import app
-from gabctl.train.recipe import built_in, to_toml
-from gabctl.train.settings import Recipe
+from gabctl.train.recipe import Recipe, built_in, to_toml
 
 _NOTICE = "<!-- Written by `make docs` from the code. Edit the help text there, or docs/generate.py. -->"
 

@@ -1,5 +1,6 @@
 """`gabctl pretrain` and `gabctl finetune`, which share one loop and their flags."""
 
+import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -49,17 +50,17 @@ WorkersOption = Annotated[
 
 def _show_plan(request: "Request", folder: Path, workers: int, as_json: bool) -> None:
     from gabctl.model import count_parameters
+    from gabctl.runs.folder import Run
     from gabctl.train import budget
-    from gabctl.train.job import prepare
-    from gabctl.train.run import Run
+    from gabctl.train.job import resolve
     from gabctl.train.schedule import last_peak_step, learning_rate, warmup_steps
 
-    job = prepare(request, None, workers, dry=True)
-    settings, optimizer, needs = job.recipe.train, job.recipe.optimizer, budget.estimate(job)
+    job = resolve(request, None, workers, dry=True)
+    settings, optimizer, needs = job.recipe.train, job.recipe.optimizer, budget.estimate(job.parameters)
     plan: dict[str, Any] = {
         "parameters": count_parameters(job.config),
         "active_parameters": count_parameters(job.config, active=True),
-        "trained_parameters": job.trained_parameters,
+        "trained_parameters": job.parameters.count,
         "steps": settings.steps,
         "tokens": sum(stage.tokens for stage in job.stages),
         "tokens_per_step": settings.tokens_per_step,
@@ -81,10 +82,11 @@ def _show_plan(request: "Request", folder: Path, workers: int, as_json: bool) ->
         plan["lr schedule"] = f"{rise}, then {optimizer.schedule} to {final:.3g}"
         plan |= {"memory": output.scaled(needs.memory * workers, "B"), "disk": output.scaled(needs.disk, "B")}
     output.show(plan, as_json)
-    job.tell_notes()
+    for level, text in job.notes:
+        (output.warn if level >= logging.WARNING else output.say)(text)
     for shortfall in (
-        budget.memory_shortfall(job, workers),
-        budget.disk_shortfall(job, folder, Run(folder).bytes_held()),
+        budget.memory_shortfall(job.parameters, workers),
+        budget.disk_shortfall(job.parameters, folder, Run(folder).bytes_held()),
     ):
         if shortfall:
             output.warn(shortfall)
@@ -94,15 +96,15 @@ def _train(session: "Session") -> "Outcome":
     if not session.leads:
         return session.train(lambda metrics: None)
     job, held_out = session.job, ""
-    done, total = job.tokens_until(session.first_step), job.tokens_until(session.last_step)
+    done, total = (job.recipe.train.tokens_per_step * step for step in (session.first_step, session.last_step))
     with output.progress("Training", total, "tokens", done=done) as advance:
 
         def show_step(metrics: dict[str, Any]) -> None:
             nonlocal held_out
-            step, stage = metrics["step"], job.stage_at(metrics["step"])
             held_out = f", held-out {metrics['val_loss']:.3f}" if "val_loss" in metrics else held_out
-            note = f"step {step:,}, loss {metrics['loss']:.3f}{held_out}, {output.scaled(metrics['memory'], 'B')}"
-            advance(stage.rows * stage.context, note)
+            memory = output.scaled(metrics["memory"], "B")
+            note = f"step {metrics['step']:,}, loss {metrics['loss']:.3f}{held_out}, {memory}"
+            advance(job.recipe.train.tokens_per_step, note)
 
         return session.train(show_step)
 
@@ -126,9 +128,9 @@ def _command(kind: Literal["pretrain", "finetune"], summary: str) -> Callable[..
     ) -> None:
         from gabctl import checkup, ops
         from gabctl.cli.options.model import choose_model
+        from gabctl.runs.folder import default_folder
         from gabctl.train.job import Request
         from gabctl.train.recipe import toml_value
-        from gabctl.train.run import default_folder
         from gabctl.train.session import Sitting, open_session
 
         if restart and extend:

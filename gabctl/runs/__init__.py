@@ -1,1 +1,1 @@
-"""A training run's folder."""
+"""A training run's folder. Nothing outside this package knows the name of a file in it."""

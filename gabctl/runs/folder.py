@@ -1,89 +1,150 @@
-"""What the rest of gabctl reads from a training run's folder."""
+"""What lies where in a run's folder, and what it says about the run."""
 
 import re
 import tomllib
-from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypeAlias, TypeVar
 
 import msgspec
 
-from gabctl.errors import InputError
+from gabctl.errors import InputError, check_version
+from gabctl.runs.metrics import MetricsLog
 
+VERSION = 1
 MODEL_FILE = "model.safetensors"
 
+Kind: TypeAlias = Literal["pretrain", "finetune"]
+_Stored = TypeVar("_Stored")
 
-def is_run(folder: Path) -> bool:
-    return (folder / "recipe.toml").is_file()
+
+class Identity(msgspec.Struct, frozen=True):
+    """What a run depends on besides its recipe. Fingerprints let its inputs move, but not change."""
+
+    kind: Kind
+    data: tuple[str, ...]
+    start: str
+    version: int = VERSION
 
 
-def checkpoints(run: Path) -> list[Path]:
-    """The run's checkpoint folders, oldest first."""
-    folders = [path for path in (run / "checkpoints").glob("step-*") if re.fullmatch(r"step-[0-9]+", path.name)]
-    return sorted(folders, key=_step)
+class _Versioned(msgspec.Struct):
+    version: int
+
+
+def read_versioned(path: Path, kind: type[_Stored]) -> _Stored:
+    """One of a run's JSON files. A damaged one raises `msgspec.DecodeError`."""
+    content = path.read_bytes()
+    check_version(path, msgspec.json.decode(content, type=_Versioned).version, VERSION)
+    return msgspec.json.decode(content, type=kind)
 
 
 def _step(checkpoint: Path) -> int:
     return int(checkpoint.name.removeprefix("step-"))
 
 
-def run_model(run: Path) -> Path | None:
-    """The final model or, while there is none, the newest checkpoint's."""
-    candidates = (folder / MODEL_FILE for folder in (run, *reversed(checkpoints(run))))
-    return next((path for path in candidates if path.is_file()), None)
+class Run:
+    """It only reads. The process that trains a run changes it through a `RunWriter`."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.model = folder, folder / MODEL_FILE
+        self.recipe_file, self.identity_file = folder / "recipe.toml", folder / "run.json"
+        self.checkpoint_folder, self.best = folder / "checkpoints", folder / "checkpoints" / "best.safetensors"
+        self.metrics = MetricsLog(folder / "metrics.jsonl")
+
+    @classmethod
+    def of(cls, model: Path) -> "Run | None":
+        """The run whose final model or checkpoint this file is."""
+        folder = model.absolute().parent
+        above = cls(folder.parent.parent)
+        run = above if folder.parent == above.checkpoint_folder and folder in above.checkpoints() else cls(folder)
+        return run if model.name == MODEL_FILE and run.exists() else None
+
+    def exists(self) -> bool:
+        return self.recipe_file.is_file()
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoint_folder / f"step-{step:08d}"
+
+    def checkpoints(self) -> list[Path]:
+        """The checkpoint folders, oldest first."""
+        named = self.checkpoint_folder.glob("step-*")
+        return sorted((path for path in named if re.fullmatch(r"step-[0-9]+", path.name)), key=_step)
+
+    def model_file(self) -> Path | None:
+        """The final model or, while there is none, the newest checkpoint's."""
+        candidates = (folder / MODEL_FILE for folder in (self.folder, *reversed(self.checkpoints())))
+        return next((path for path in candidates if path.is_file()), None)
+
+    def bytes_held(self) -> int:
+        paths = self.best, self.metrics.path, *self.checkpoint_folder.glob("step-*/*")
+        return sum(path.stat().st_size for path in paths if path.exists())
+
+    def identity(self) -> Identity:
+        try:
+            return read_versioned(self.identity_file, Identity)
+        except msgspec.DecodeError as error:
+            raise InputError(f"{self.identity_file} is damaged ({error}). Restore it, or pass --restart.") from None
+
+    def recipe_text(self) -> str:
+        return self.recipe_file.read_text("utf-8-sig", "replace")
+
+    def setting(self, table: str, key: str) -> Any:
+        """A value from the run's recipe, or None."""
+        try:
+            values = tomllib.loads(self.recipe_text()).get(table)
+        except (tomllib.TOMLDecodeError, RecursionError) as error:
+            raise InputError(f"{self.recipe_file} is not valid TOML ({error}). Undo the last edit to it.") from None
+        return values.get(key) if isinstance(values, dict) else None
+
+    def data(self) -> dict[Path, float]:
+        """The shard folders that the run is trained on, with their shares of the tokens."""
+        match self.setting("data", "mix"), self.setting("data", "path"):
+            case dict(mix), _ if mix:
+                return {Path(path): share / sum(mix.values()) for path, share in mix.items()}
+            case _, str(path):
+                return {Path(path): 1.0}
+        raise InputError(f"{self.recipe_file} names no data. Give the data on the command line.")
+
+    def scores(self, model: Path) -> dict[str, int | float]:
+        """What was measured on the very weights in this file of the run."""
+        measured = self.metrics.evaluations()
+        if model.absolute() != self.model.absolute():
+            measured = [metrics for metrics in measured if metrics["step"] == _step(model.parent)]
+        elif measured and self.setting("train", "keep_best"):
+            measured = [min(measured, key=lambda metrics: metrics["val_loss"])]
+        return {key: measured[-1][key] for key in ("step", "tokens", "val_loss")} if measured else {}
+
+
+def default_folder(recipe: str) -> Path:
+    """`runs/<recipe name>`, or the run itself for a run's own `recipe.toml`."""
+    path = Path(recipe)
+    run = Run(path.parent)
+    return run.folder if run.recipe_file == path and run.identity_file.exists() else Path("runs", path.stem)
+
+
+# Until formats and inspect use `Run`:
+def is_run(folder: Path) -> bool:
+    return Run(folder).exists()
+
+
+def run_model(folder: Path) -> Path | None:
+    return Run(folder).model_file()
 
 
 def run_of(model: Path) -> Path | None:
-    """The run whose final model or checkpoint this file is."""
-    folder = model.absolute().parent
-    if folder.parent.name == "checkpoints" and folder in checkpoints(folder.parent.parent):
-        folder = folder.parent.parent
-    return folder if model.name == MODEL_FILE and is_run(folder) else None
+    return run.folder if (run := Run.of(model)) else None
 
 
-def recipe_text(run: Path) -> str:
-    return (run / "recipe.toml").read_text("utf-8-sig", "replace")
-
-
-def run_recipe(run: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(recipe_text(run))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise InputError(f"{run / 'recipe.toml'} is not valid TOML ({error}). Undo the last edit to it.") from None
-
-
-def run_data(run: Path) -> list[Path]:
-    """The shard folders that a run was trained on."""
-    match run_recipe(run).get("data"):
-        case {"mix": dict(mix)} if mix:
-            return [Path(path) for path in mix]
-        case {"path": str(path)}:
-            return [Path(path)]
-    raise InputError(f"{run / 'recipe.toml'} names no data. Give the data on the command line.")
-
-
-class _Evaluation(msgspec.Struct):
-    step: int
-    tokens: int
-    val_loss: float
-
-
-def _evaluations(run: Path) -> Iterator[_Evaluation]:
-    with suppress(FileNotFoundError), (run / "metrics.jsonl").open("rb") as file:
-        for line in file:
-            if b'"val_loss"' in line:
-                with suppress(ValueError, RecursionError, msgspec.DecodeError):  # unfinished, or not a finite loss
-                    yield msgspec.json.decode(line, type=_Evaluation)
+def recipe_text(folder: Path) -> str:
+    return Run(folder).recipe_text()
 
 
 def scores(run: Path, folder: Path) -> dict[str, int | float]:
-    """What was measured on the very weights in `folder`."""
-    measured = list(_evaluations(run))
-    if folder != run:
-        measured = [evaluation for evaluation in measured if evaluation.step == _step(folder)]
-    else:
-        match run_recipe(run):
-            case {"train": {"keep_best": True}} if measured:
-                measured = [min(measured, key=lambda evaluation: evaluation.val_loss)]
-    return msgspec.structs.asdict(measured[-1]) if measured else {}
+    return Run(run).scores(folder / MODEL_FILE)
+
+
+def checkpoints(folder: Path) -> list[Path]:
+    return Run(folder).checkpoints()
+
+
+def run_data(folder: Path) -> list[Path]:
+    return list(Run(folder).data())

@@ -11,12 +11,11 @@ import psutil
 from gabctl import ops
 from gabctl.errors import InputError
 from gabctl.model import count_parameters
-from gabctl.train.job import Job
-from gabctl.train.optimizers import Shapes, make_optimizer
+from gabctl.train.optimizers import make_optimizer
+from gabctl.train.parameters import Parameters, Shapes
 
 _PROGRAM_BYTES = 600e6  # Python, the compiler and the kernels' scratch space
 _METRICS_LINE_BYTES = 300
-_BITS = {"f32": 32, "f16": 16, "bf16": 16, "q8": 8.5, "q4": 4.5}
 _CGROUP_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -36,26 +35,24 @@ def _float32_bytes(shapes: Shapes) -> int:
     return 4 * sum(map(prod, shapes.values()))
 
 
-def _activation_bytes(job: Job) -> int:
-    config, longest = job.config, max(stage.context for stage in job.stages)
+def _activation_bytes(parameters: Parameters) -> int:
+    config, longest = parameters.model.config, parameters.recipe.train.longest_context
     hidden = config.hidden * (config.experts_per_token if config.experts else 2 if config.activation == "swiglu" else 1)
     block, logits = 10 * config.dim + 2 * hidden, config.vocab
     if ops.current_device() == "gpu":  # the definitions keep attention's weights and more copies of the logits
         block, logits = block + config.heads * longest, 3 * logits
-    return 4 * max(job.recipe.train.micro_tokens, longest) * (config.layers * block + logits)
+    return 4 * max(parameters.recipe.train.micro_tokens, longest) * (config.layers * block + logits)
 
 
-def estimate(job: Job) -> Budget:
-    settings, shapes = job.recipe.train, job.trained_shapes
-    model, trained = 4 * count_parameters(job.config), _float32_bytes(shapes)
-    optimizer = sum(map(_float32_bytes, make_optimizer(job.recipe).state_shapes(shapes).values()))
-    adapters = trained if job.recipe.lora.rank else 0
-    stored_bits = _BITS[job.base.dtype if job.base else "f32"]
-    frozen = int(model * min(stored_bits, _BITS[settings.precision]) / 32) if adapters else 0
+def estimate(parameters: Parameters) -> Budget:
+    settings, shapes = parameters.recipe.train, parameters.shapes
+    model, trained = 4 * count_parameters(parameters.model.config), _float32_bytes(shapes)
+    optimizer = sum(map(_float32_bytes, make_optimizer(parameters.recipe).state_shapes(shapes).values()))
+    adapters = trained if parameters.frozen_bytes else 0
     # An old checkpoint goes only after the next is whole, and the final model takes the room of that extra one.
     disk = (settings.keep_checkpoints + 1) * (model + adapters + optimizer) + settings.keep_best * trained
-    disk += settings.steps * (_METRICS_LINE_BYTES + 8 * job.config.experts)
-    return Budget(frozen + 2 * trained + optimizer, _activation_bytes(job), disk)
+    disk += settings.steps * (_METRICS_LINE_BYTES + 8 * parameters.model.config.experts)
+    return Budget(parameters.frozen_bytes + 2 * trained + optimizer, _activation_bytes(parameters), disk)
 
 
 def memory_in_use() -> int:
@@ -75,36 +72,33 @@ def _gigabytes(amount: float) -> str:
     return f"{amount / 1e9:,.1f} GB" if amount >= 1e9 else f"{amount / 1e6:,.1f} MB"
 
 
-def memory_shortfall(job: Job, local_workers: int) -> str | None:
-    budget, available = estimate(job), memory_available()
+def memory_shortfall(parameters: Parameters, local_workers: int) -> str | None:
+    budget, available = estimate(parameters), memory_available()
     if budget.memory * local_workers <= available:
         return None
-    settings, longest = job.recipe.train, max(stage.context for stage in job.stages)
-    inherited = job.identity.kind == "finetune" or bool(settings.start)
-    ways = []
+    settings, ways = parameters.recipe.train, []
     if budget.memory <= available:
         ways.append("Each worker holds its own copy, so lower --workers.")
     elif budget.memory - budget.activations < available:
-        ways.append(f"Lower train.{'micro_tokens' if settings.micro_tokens > longest else 'context_schedule'}.")
-    elif job.recipe.lora.rank:
-        ways.append("Lower lora.rank, or start from a model made smaller with `gabctl convert --dtype q8`.")
-    elif not inherited:
+        key = "micro_tokens" if settings.micro_tokens > settings.longest_context else "context_schedule"
+        ways.append(f"Lower train.{key}.")
+    elif not settings.start:
         ways.append("Lower model.experts, model.layers or model.dim.")
-    if inherited and not job.recipe.lora.rank:
-        ways.append("The `lora` recipe, or --set lora.rank=16, takes far less.")
+    if settings.start:
+        ways.append(parameters.advice)
     needed = _gigabytes(budget.memory * local_workers)
     return f"this run needs about {needed} of memory, and {_gigabytes(available)} is available. {' '.join(ways)}"
 
 
-def disk_shortfall(job: Job, folder: Path, held: int) -> str | None:
+def disk_shortfall(parameters: Parameters, folder: Path, held: int) -> str | None:
     """`held` is what the run's own checkpoints take already."""
-    needed = estimate(job).disk - held
+    needed = estimate(parameters).disk - held
     free = shutil.disk_usage(
         next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
     ).free
     if needed <= free:
         return None
-    fewer = ", lower train.keep_checkpoints" if job.recipe.train.keep_checkpoints > 1 else ""
+    fewer = ", lower train.keep_checkpoints" if parameters.recipe.train.keep_checkpoints > 1 else ""
     return (
         f"{folder} needs about {_gigabytes(needed)} more of its disk, which has {_gigabytes(free)} free."
         f" Make room{fewer}, or put the run on another disk with -o."

@@ -7,17 +7,18 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-import numpy as np
-
 from gabctl import ops
 from gabctl.errors import GabError, InputError
+from gabctl.infer.estimates import mix
+from gabctl.runs.folder import Run
+from gabctl.runs.metrics import Metrics
 from gabctl.train.budget import memory_in_use
 from gabctl.train.checkpoints import Checkpoints, Progress
+from gabctl.train.distributed.team import WorkerLostError
 from gabctl.train.job import Job
-from gabctl.train.run import Metrics, Run
-from gabctl.train.schedule import learning_rate
+from gabctl.train.schedule import learning_rate, stage_at
+from gabctl.train.signals import kept_awake, stop_on_signals
 from gabctl.train.step import Trainer
-from gabctl.train.workers import Team, WorkerLostError
 
 log = logging.getLogger(__name__)
 
@@ -26,52 +27,65 @@ _MOST_SKIPPED_STEPS = 5
 
 class Outcome(NamedTuple):
     step: int
-    steps_run: int
-    tokens: int
-    loss: float | None
-    val_loss: float | None  # of a finished run's model; otherwise the latest
-    finished: bool
-    interrupted: bool
+    steps_run: int = 0
+    tokens: int = 0
+    loss: float | None = None
+    val_loss: float | None = None  # of a finished run's model; otherwise the latest
+    finished: bool = False
+    interrupted: bool = False
 
 
-def outcome(progress: Progress, steps_run: int, *, finished: bool, interrupted: bool = False) -> Outcome:
-    loss = progress.metrics.get("loss")
-    return Outcome(progress.step, steps_run, progress.tokens, loss, progress.val_loss, finished, interrupted)
+def finished_outcome(run: Run, step: int, steps_run: int) -> Outcome:
+    """It is read from the run's metrics, so it outlasts the checkpoints."""
+    last, val_loss = run.metrics.latest(), run.scores(run.model).get("val_loss")
+    return Outcome(step, steps_run, last.get("tokens", 0), last.get("loss"), val_loss, finished=True)
 
 
 class Loop:
-    """Takes a job from `progress` onwards. Only the leading worker has a `run` to write to."""
+    """Takes a job from `progress` to `last_step`. Only the leading worker has `checkpoints`, and writes."""
 
     def __init__(
-        self, job: Job, trainer: Trainer, progress: Progress, team: Team, run: Run | None, stop: Callable[[], bool]
+        self, job: Job, trainer: Trainer, progress: Progress, last_step: int, checkpoints: Checkpoints | None
     ) -> None:
-        self.job, self.trainer, self.progress, self.team, self.run, self.stop = job, trainer, progress, team, run, stop
-        self.settings = job.recipe.train
-        self.checkpoints = run and Checkpoints(run, job)
+        assert job.feed
+        self.job, self.feed, self.settings, self.last_step = job, job.feed, job.recipe.train, last_step
+        self.trainer, self.team, self.progress, self.checkpoints = trainer, trainer.team, progress, checkpoints
+        self.stop: Callable[[], bool] = bool
         self._saved_at, self._unsaved = time.monotonic(), False
+        trainer.updates = progress.updates
+        if progress.step:
+            for tree in trainer.weights, *(trainer.state[name] for name in sorted(trainer.state)):
+                self.team.broadcast_tree(tree)
 
-    def train(self, last_step: int, on_step: Callable[[Metrics], None]) -> Outcome:
-        """Train until `last_step` is done or a worker is told to stop, and save."""
-        progress, first = self.progress, self.progress.step
-        with self._saving_on_failure():
-            settled = self._settle()
-            while settled and progress.step < last_step and self._step():
+    def train(self, on_step: Callable[[Metrics], None]) -> Outcome:
+        """Train until the last step is done or a worker is told to stop, and save."""
+        with stop_on_signals() as stop, kept_awake():
+            self.stop, progress, first = stop.is_set, self.progress, self.progress.step
+            with self._saving_on_failure():
                 settled = self._settle()
-                on_step(progress.metrics)
-                due = time.monotonic() - self._saved_at >= 60 * self.settings.checkpoint_minutes
-                if self.team.sum(np.array([due and self.team.leads]), "clock")[0] and not progress.skipped:
-                    self._save()
+                while settled and progress.step < self.last_step and self._step():
+                    settled = self._settle()
+                    on_step(progress.metrics)
+                    due = time.monotonic() - self._saved_at >= 60 * self.settings.checkpoint_minutes
+                    if self.team.gather(due, "clock")[0] and not progress.skipped:
+                        self._save()
+            return self._end(progress.step - first, settled)
+
+    def _end(self, steps_run: int, settled: bool) -> Outcome:
+        progress = self.progress
         finished = settled and progress.step == self.settings.steps
         if finished and (progress.skipped == progress.step or not math.isfinite(progress.val_loss or 0)):
             raise self._diverged("the loss is not finite at the end of the run")
-        if self._unsaved and self.run:
+        if self._unsaved and self.checkpoints:
             with suppress(OSError):  # the signal that stops a run often ends its terminal or `tee` as well
                 log.info(f"Saving step {progress.step:,}.")
         self._save()
         if finished and self.checkpoints:
-            progress.val_loss = self.checkpoints.write_final_model(self.trainer.weights, progress)
-        interrupted = not settled or progress.step < last_step
-        return outcome(progress, progress.step - first, finished=finished, interrupted=interrupted)
+            self.checkpoints.write_final_model(self.trainer.weights, progress)
+            return finished_outcome(self.checkpoints.run, progress.step, steps_run)
+        interrupted = not settled or progress.step < self.last_step
+        loss = progress.metrics.get("loss")
+        return Outcome(progress.step, steps_run, progress.tokens, loss, progress.val_loss, finished, interrupted)
 
     @contextmanager
     def _saving_on_failure(self) -> Iterator[None]:
@@ -93,8 +107,8 @@ class Loop:
     def _step(self) -> bool:
         """Take the next step, unless a worker is told to stop."""
         began, progress, number = time.monotonic(), self.progress, self.progress.step + 1
-        stage = self.job.stage_at(number)
-        batches, position = self.job.feed.take(progress.position, stage.rows, stage.context, self.settings.micro_tokens)
+        stage = stage_at(self.settings, number)
+        batches, position = self.feed.take(progress.position, stage.rows, stage.context, self.settings.micro_tokens)
         lr = learning_rate(self.job.recipe.optimizer, number, self.settings.steps)
         result = self.trainer.step(batches, lr, seed=self.settings.seed << 64 | number, stop=self.stop)
         if result is None:
@@ -115,9 +129,10 @@ class Loop:
             "seconds": round(progress.seconds, 3),
             "tokens_per_second": round(tokens / seconds, 1),
             "memory": memory_in_use(),
+            **result.metrics,
         }
-        if routing := result.routing:
-            progress.metrics |= routing._asdict() | {"expert_load": [round(share, 4) for share in routing.expert_load]}
+        if load := result.metrics.get("expert_load"):
+            progress.metrics["expert_load"] = [round(share, 4) for share in load]
         if not result.applied:
             progress.metrics["skipped"] = True
             log.warning(f"step {number:,} was not applied, because its loss or gradient is not finite.")
@@ -133,29 +148,28 @@ class Loop:
             progress.metrics = {"step": 0, "tokens": 0, "loss": None, "lr": 0.0, "context": self.job.stages[0].context}
         due = progress.step % settings.eval_every == 0 or progress.step == settings.steps
         settled = not due or "val_loss" in progress.metrics or self._evaluate()
-        if self.run:
-            self.run.append_metrics(progress.metrics)
+        if self.checkpoints:
+            self.checkpoints.run.metrics.append(progress.metrics)
         if progress.skipped >= _MOST_SKIPPED_STEPS:
             raise self._diverged(f"{progress.skipped} steps in a row had a loss or gradient that is not finite")
         return settled
 
     def _evaluate(self) -> bool:
-        progress, losses, shares = self.progress, {}, {}
-        for part in self.job.feed.parts:
-            if batches := part.held_out(
-                progress.metrics["context"], self.settings.eval_tokens, self.settings.micro_tokens
-            ):
+        progress, settings, losses, shares = self.progress, self.settings, {}, []
+        for dataset in self.feed.datasets:
+            if batches := dataset.held_out(progress.metrics["context"], settings.eval_tokens, settings.micro_tokens):
                 if (loss := self.trainer.score(batches, stop=self.stop)) is None:
                     return False
-                losses[part.name], shares[part.name] = loss, float(part.share)
+                losses[dataset.name] = loss
+                shares.append(float(dataset.share))
         if losses:
-            progress.val_loss = sum(losses[name] * shares[name] for name in losses) / sum(shares.values())
-            progress.metrics["val_loss"] = progress.val_loss
-            if len(self.job.feed.parts) > 1:
-                progress.metrics["val_losses"] = losses
+            val_loss = mix(list(losses.values()), shares)
+            progress.metrics["val_loss"] = progress.val_loss = val_loss.value
+            if len(self.feed.datasets) > 1:
+                progress.metrics["val_losses"] = {name: loss.value for name, loss in losses.items()}
             if self.settings.keep_best and self.checkpoints:
                 self.checkpoints.offer_best(self.trainer.weights, progress)
-            self.team.sum(np.zeros(1), "best")
+            self.team.gather(None, "best")
         return True
 
     def _write_checkpoint(self, checkpoints: Checkpoints) -> None:
@@ -168,5 +182,5 @@ class Loop:
             if self.checkpoints:
                 self._write_checkpoint(self.checkpoints)
             self._unsaved = False
-            self.team.sum(np.zeros(1), "checkpoint")
+            self.team.gather(None, "checkpoint")
         self._saved_at = time.monotonic()

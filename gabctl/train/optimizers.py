@@ -1,16 +1,11 @@
 """Turning gradients into new weights."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import Protocol
 
 from gabctl import ops
-from gabctl.train.settings import Recipe
-
-Shapes = Mapping[str, tuple[int, ...]]
-
-
-def zeros(shapes: Shapes) -> ops.Tree:
-    return {name: ops.zeros(shape) for name, shape in shapes.items()}
+from gabctl.train.parameters import Shapes
+from gabctl.train.recipe import Recipe
 
 
 class Optimizer(Protocol):
@@ -19,9 +14,9 @@ class Optimizer(Protocol):
     def state_shapes(self, weights: Shapes) -> dict[str, Shapes]: ...
 
     def update(
-        self, weights: ops.Tree, totals: ops.Tree, state: dict[str, ops.Tree], step: ops.AdamWStep
+        self, weights: ops.Tree, gradients: ops.Tree, state: dict[str, ops.Tree], step: ops.AdamWStep
     ) -> tuple[ops.Tree, ops.Tree, dict[str, ops.Tree]]:
-        """The new weights, the totals back at zero, and the new state. Any of them may be changed in place."""
+        """The new weights, the gradients back at zero, and the new state. Any of them may be changed in place."""
 
 
 class AdamW:
@@ -29,10 +24,10 @@ class AdamW:
         return {"first": weights, "second": weights}
 
     def update(
-        self, weights: ops.Tree, totals: ops.Tree, state: dict[str, ops.Tree], step: ops.AdamWStep
+        self, weights: ops.Tree, gradients: ops.Tree, state: dict[str, ops.Tree], step: ops.AdamWStep
     ) -> tuple[ops.Tree, ops.Tree, dict[str, ops.Tree]]:
-        weights, totals, first, second = ops.adamw(weights, totals, state["first"], state["second"], step)
-        return weights, totals, {"first": first, "second": second}
+        weights, gradients, first, second = ops.adamw(weights, gradients, state["first"], state["second"], step)
+        return weights, gradients, {"first": first, "second": second}
 
 
 class Muon:
@@ -42,7 +37,7 @@ class Muon:
     So stacks of experts take turns, and each moves as far as it would have since its last turn.
     """
 
-    _SIZE = 0.2  # about the root mean square of AdamW's change at a rate of 1, so that both take the same rate
+    _SIZE = 0.2  # about the root mean square of AdamW's change at a learning rate of 1, so that both take the same one
 
     def __init__(self, recipe: Recipe) -> None:
         self._settings, self._precision = recipe.optimizer, recipe.train.precision
@@ -51,13 +46,13 @@ class Muon:
         return {"first": weights, "second": {name: weights[name] for name in weights if "_proj.weight" not in name}}
 
     def update(
-        self, weights: ops.Tree, totals: ops.Tree, state: dict[str, ops.Tree], step: ops.AdamWStep
+        self, weights: ops.Tree, gradients: ops.Tree, state: dict[str, ops.Tree], step: ops.AdamWStep
     ) -> tuple[ops.Tree, ops.Tree, dict[str, ops.Tree]]:
-        trees = weights, totals, state["first"]
+        trees = weights, gradients, state["first"]
 
         def parts(names: Collection[str]) -> tuple[ops.Tree, ops.Tree, ops.Tree]:
-            some_weights, some_totals, some_first = ({name: tree[name] for name in names} for tree in trees)
-            return some_weights, some_totals, some_first
+            some_weights, some_gradients, some_first = ({name: tree[name] for name in names} for tree in trees)
+            return some_weights, some_gradients, some_first
 
         def keep(*updated: ops.Tree) -> None:
             for tree, part in zip(trees, updated, strict=True):
@@ -77,7 +72,7 @@ class Muon:
                 precision=self._precision,
             )
             keep(*ops.muon(*parts(names), move))
-        return weights, totals, {"first": state["first"], "second": second}
+        return weights, gradients, {"first": state["first"], "second": second}
 
 
 def make_optimizer(recipe: Recipe) -> Optimizer:

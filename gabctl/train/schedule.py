@@ -6,9 +6,9 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import NamedTuple
 
-from gabctl.train.settings import OptimizerSettings, TrainSettings
+from gabctl.train.recipe.schema import OptimizerSettings, TrainSettings
 
-# How much of the fall from the peak to the final rate is left, by the share done of the fall's steps.
+# How much of the fall from the peak to the final learning rate is left, by the share done of the fall's steps.
 DECAYS: dict[str, Callable[[float], float]] = {
     "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
     "linear": lambda done: 1 - done,
@@ -53,6 +53,10 @@ def stages(settings: TrainSettings, steps: int) -> list[Stage]:
         for first, end, (_, context) in zip(firsts, [*firsts[1:], steps + 1], settings.context_schedule, strict=True)
         if first < end
     ]
+
+
+def stage_at(settings: TrainSettings, step: int) -> Stage:
+    return next(stage for stage in stages(settings, settings.steps) if step in stage.steps)
 
 
 def total_tokens(settings: TrainSettings, steps: int) -> int:

@@ -1,4 +1,4 @@
-"""One sitting of a run: deciding whether it starts, resumes or is done, and bringing every worker to the same state."""
+"""Opening a run: deciding whether it starts, resumes or is done, and bringing every worker to the same state."""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -10,25 +10,28 @@ import msgspec
 
 from gabctl import checkup, ops
 from gabctl.errors import InputError
-from gabctl.train import budget, launch
+from gabctl.runs.folder import Identity
+from gabctl.runs.metrics import Metrics
+from gabctl.runs.writer import RunWriter
+from gabctl.train import budget
 from gabctl.train.checkpoints import Checkpoints, Progress
-from gabctl.train.job import Job, Request, prepare
-from gabctl.train.loop import Loop, Outcome, outcome
-from gabctl.train.recipe import differences, parse_tables, to_recipe, to_toml
-from gabctl.train.run import Identity, Metrics, Run
-from gabctl.train.settings import Recipe
+from gabctl.train.distributed import launch
+from gabctl.train.distributed.team import Team
+from gabctl.train.job import Job, Request, resolve
+from gabctl.train.loop import Loop, Outcome, finished_outcome
+from gabctl.train.objectives import OBJECTIVES
+from gabctl.train.parameters import zeros
+from gabctl.train.recipe import parse_tables, to_recipe, to_toml
+from gabctl.train.resuming import Record
 from gabctl.train.step import Trainer
-from gabctl.train.workers import Team
 
 log = logging.getLogger(__name__)
-
-# Data and starting weights are compared by content, so their paths are free too.
-_FREE_KEYS = {"train.checkpoint_minutes", "train.keep_checkpoints", "train.stall_seconds", "train.from", "data.path"}
-_MEASURING_KEYS = {"train.eval_every", "train.eval_tokens"}
 
 
 @dataclass(frozen=True)
 class Sitting:
+    """What this one command is to do with a run's folder."""
+
     folder: Path
     restart: bool = False
     extend: bool = False
@@ -39,7 +42,7 @@ class Sitting:
 
 @dataclass(frozen=True)
 class Session:
-    """`train(on_step)` runs the steps after `first_step` up to `last_step`."""
+    """An open run. `train(on_step)` takes the steps after `first_step` up to `last_step`."""
 
     job: Job
     leads: bool
@@ -57,139 +60,6 @@ class _Orders(msgspec.Struct):
     last_step: int
 
 
-def _changes(recipe: Recipe, identity: Identity, job: Job) -> dict[str, str]:
-    """How a job differs from a record, in all that can alter the result."""
-    free = _FREE_KEYS if recipe.train.keep_best else _FREE_KEYS | _MEASURING_KEYS
-    if list(recipe.data.mix.values()) == list(job.recipe.data.mix.values()):
-        free = free | {"data.mix"}
-    changes = {}
-    if identity.kind != job.identity.kind:
-        changes["kind"] = f"the command was {identity.kind} and is now {job.identity.kind}"
-    if identity.data != job.identity.data:
-        then, now = (", ".join(side.data.mix) or side.data.path for side in (recipe, job.recipe))
-        changes["data"] = f"the data in {now} is not what {then} held"
-    if identity.start != job.identity.start:
-        then, now = (side.train.start or "no model" for side in (recipe, job.recipe))
-        changes["start"] = f"the weights from {now} are not those that came from {then}"
-    found = {key: phrase for key, phrase in differences(recipe, job.recipe).items() if key not in free}
-    return changes | found
-
-
-def _check_resumable(record: tuple[Recipe, Identity], job: Job, sitting: Sitting) -> None:
-    changes = _changes(*record, job)
-    longer = job.recipe.train.steps > record[0].train.steps
-    if longer and sitting.extend:
-        del changes["train.steps"]
-    if changes:
-        advice = (
-            "Pass --extend to go on to the new length" if longer and list(changes) == ["train.steps"] else "Undo that"
-        )
-        raise InputError(
-            f"{sitting.folder} was started differently: {'; '.join(changes.values())}.\n"
-            f"{advice}, choose another -o, or pass --restart to move the old run aside."
-        )
-
-
-def _trainer(job: Job, team: Team, weights: ops.Tree, state: dict[str, ops.Tree] | None = None) -> Trainer:
-    team.stall_seconds = job.recipe.train.stall_seconds
-    return Trainer(job.config, weights, job.recipe, state=state, assemble=job.assemble(), team=team)
-
-
-def _session(job: Job, trainer: Trainer, orders: _Orders, team: Team, run: Run | None) -> Session:
-    progress = orders.progress
-    assert progress
-    if progress.step:
-        for tree in trainer.weights, *(trainer.state[name] for name in sorted(trainer.state)):
-            team.spread_tree(tree)
-    trainer.updates = progress.updates
-
-    def train(on_step: Callable[[Metrics], None]) -> Outcome:
-        with launch.stop_on_signals() as stop, launch.kept_awake():
-            return Loop(job, trainer, progress, team, run, stop.is_set).train(orders.last_step, on_step)
-
-    return Session(job, team.leads, progress.step, orders.last_step, train)
-
-
-def _finished(job: Job, progress: Progress, team: Team) -> Session:
-    return Session(job, team.leads, progress.step, progress.step, lambda _: outcome(progress, 0, finished=True))
-
-
-def _follow(request: Request, team: Team) -> Session:
-    orders = msgspec.json.decode(team.spread(b""), type=_Orders)
-    recipe = to_recipe(parse_tables(orders.recipe, "the recipe of worker 0"))
-    job = prepare(request, recipe, team.size)
-    if changes := _changes(recipe, orders.identity, job):
-        raise InputError(
-            f"worker {team.rank} differs from worker 0: {'; '.join(changes.values())}. Give both the same."
-        )
-    if orders.progress is None:
-        return _finished(job, Progress(), team)
-    budget.require(budget.memory_shortfall(job, 1))
-    checkup.require_right_numbers(job.recipe.train.precision)
-    return _session(job, _trainer(job, team, job.weights(blank=orders.progress.step > 0)), orders, team, None)
-
-
-def _announce(job: Job, workers: int) -> None:
-    job.tell_notes()
-    micro_tokens = job.recipe.train.micro_tokens
-    fewest = min(-(-stage.rows // max(1, micro_tokens // stage.context)) for stage in job.stages)
-    if fewest < workers:
-        log.warning(
-            f"a step has {fewest} micro-batch{'es' * (fewest > 1)} for {workers} workers, so some have nothing to do."
-            " In a new run, lower train.micro_tokens or raise train.tokens_per_step."
-        )
-
-
-def _lead(request: Request, sitting: Sitting, team: Team, stack: ExitStack) -> Session:
-    run = Run(sitting.folder)
-    existed = run.folder.exists()
-    if existed:
-        stack.enter_context(run.locked())
-    record = None if sitting.restart and run.identity.exists() else run.record()
-    job = prepare(request, record and record[0], team.size * sitting.workers)
-    if job.recipe.train.start and Path(job.recipe.train.start).is_relative_to(run.folder.resolve()):
-        raise InputError(f"the starting model lies in {run.folder}, which this run would write to. Choose another -o.")
-    if record:
-        _check_resumable(record, job, sitting)
-    orders = _Orders(to_toml(job.recipe), job.identity, None, job.recipe.train.steps)
-    checkpoints = Checkpoints(run, job)
-    if record and run.model.exists() and record[0].train.steps == orders.last_step:
-        log.info(
-            f"{run.folder} is finished, so there is nothing to train. To go on, raise its length and pass --extend."
-        )
-        team.spread(msgspec.json.encode(orders))
-        return _finished(job, checkpoints.final_progress(), team)
-
-    if record:
-        run.remove_partial_files()
-    held = run.bytes_held() if record else 0
-    budget.require(budget.memory_shortfall(job, sitting.workers), budget.disk_shortfall(job, run.folder, held))
-    if not existed:
-        stack.enter_context(run.locked())
-    _announce(job, team.size * sitting.workers)
-    checkup.require_right_numbers(job.recipe.train.precision)
-    if sitting.workers > 1:
-        team = stack.enter_context(launch.local_team(sitting.workers, sitting.worker_arguments))
-    resumed = record is not None and checkpoints.expected()
-    log.info(f"{'Loading' if resumed else 'Setting up'} {job.trained_parameters:,} parameters to train.")
-    weights, state, progress = checkpoints.restore() if resumed else (job.weights(), None, Progress())
-    trainer, orders.progress = _trainer(job, team, weights, state), progress
-
-    if sitting.restart and (aside := run.move_aside()):
-        log.info(f"Moved the old run to {aside}.")
-    if run.model.exists():
-        log.info(f"The model of the shorter run is now {run.reopen(progress.step)}.")
-    run.write_record(job.recipe, job.identity)
-    run.cut_metrics(progress.step)
-    verb = f"Resuming {run.folder} after step {progress.step:,} of" if resumed else f"Training {run.folder} for"
-    where = f"the {ops.current_device().upper()}" + f" with {team.size} workers" * (team.size > 1)
-    log.info(f"{verb} {orders.last_step:,}{'' if resumed else ' steps'} on {where}.")
-    if sitting.stop_after:
-        orders.last_step = min(orders.last_step, progress.step + sitting.stop_after)
-    team.spread(msgspec.json.encode(orders))
-    return _session(job, trainer, orders, team, run)
-
-
 @contextmanager
 def open_session(request: Request, sitting: Sitting) -> Iterator[Session]:
     """Check everything, take the run's lock, connect the workers and load the state."""
@@ -199,3 +69,105 @@ def open_session(request: Request, sitting: Sitting) -> Iterator[Session]:
     team = launch.join(backend) if backend else Team()
     with ExitStack() as stack:
         yield _lead(request, sitting, team, stack) if team.leads else _follow(request, team)
+
+
+def _lead(request: Request, sitting: Sitting, team: Team, stack: ExitStack) -> Session:
+    run, workers = RunWriter(sitting.folder), team.size * sitting.workers
+    if existed := run.folder.exists():
+        stack.enter_context(run.locked())
+    record = Record.of(run) if run.has_trained() and not sitting.restart else None
+    job = resolve(request, record and record.recipe, workers)
+    _check_folder(job, record, sitting)
+    steps = job.recipe.train.steps
+    if record and run.model.exists() and record.recipe.train.steps == steps:
+        log.info(
+            f"{run.folder} is finished, so there is nothing to train. To go on, raise its length and pass --extend."
+        )
+        _give_orders(team, job, None, steps)
+        return Session(job, True, steps, steps, lambda _: finished_outcome(run, steps, 0))
+
+    if record:
+        run.remove_partial_files()
+    held = run.bytes_held() if record else 0
+    budget.require(
+        budget.memory_shortfall(job.parameters, sitting.workers),
+        budget.disk_shortfall(job.parameters, run.folder, held),
+    )
+    if not existed:
+        stack.enter_context(run.locked())
+    _announce(job, workers)
+    checkup.require_right_numbers(job.recipe.train.precision)
+    if sitting.workers > 1:
+        team = stack.enter_context(launch.local_team(sitting.workers, sitting.worker_arguments))
+    resumed = record is not None and bool(run.checkpoints() or run.model.exists())
+    log.info(f"{'Loading' if resumed else 'Setting up'} {job.parameters.count:,} parameters to train.")
+    checkpoints = Checkpoints(run, job.parameters)
+    weights, state, progress = checkpoints.restore() if resumed else (job.parameters.initial(), None, Progress())
+    trainer = _trainer(job, team, weights, state)
+
+    if not record and run.has_trained():
+        log.info(f"Moved the old run to {run.move_aside()}.")
+    if run.model.exists():
+        log.info(f"The model of the shorter run is now {run.reopen(progress.step)}.")
+    run.write_record(to_toml(job.recipe), job.identity)
+    run.metrics.cut(progress.step)
+    verb = f"Resuming {run.folder} after step {progress.step:,} of" if resumed else f"Training {run.folder} for"
+    where = f"the {ops.current_device().upper()}" + f" with {team.size} workers" * (team.size > 1)
+    log.info(f"{verb} {steps:,}{'' if resumed else ' steps'} on {where}.")
+    last_step = min(steps, progress.step + (sitting.stop_after or steps))
+    _give_orders(team, job, progress, last_step)
+    return Session(job, True, progress.step, last_step, Loop(job, trainer, progress, last_step, checkpoints).train)
+
+
+def _follow(request: Request, team: Team) -> Session:
+    orders = msgspec.json.decode(team.broadcast(b""), type=_Orders)
+    record = Record(to_recipe(parse_tables(orders.recipe, "the recipe of worker 0")), orders.identity)
+    job, progress, last_step = resolve(request, record.recipe, team.size), orders.progress, orders.last_step
+    if changes := record.changes(job):
+        raise InputError(
+            f"worker {team.rank} differs from worker 0: {'; '.join(changes.values())}. Give both the same."
+        )
+    if progress is None:
+        return Session(job, False, last_step, last_step, lambda _: Outcome(last_step, finished=True))
+    budget.require(budget.memory_shortfall(job.parameters, 1))
+    checkup.require_right_numbers(job.recipe.train.precision)
+    trainer = _trainer(job, team, zeros(job.parameters.shapes) if progress.step else job.parameters.initial())
+    return Session(job, False, progress.step, last_step, Loop(job, trainer, progress, last_step, None).train)
+
+
+def _give_orders(team: Team, job: Job, progress: Progress | None, last_step: int) -> None:
+    team.broadcast(msgspec.json.encode(_Orders(to_toml(job.recipe), job.identity, progress, last_step)))
+
+
+def _check_folder(job: Job, record: Record | None, sitting: Sitting) -> None:
+    """Refuse a job that would overwrite its own start, or that is not the folder's."""
+    if job.recipe.train.start and Path(job.recipe.train.start).is_relative_to(sitting.folder.resolve()):
+        raise InputError(
+            f"the starting model lies in {sitting.folder}, which this run would write to. Choose another -o."
+        )
+    if record and (changes := record.changes(job)):
+        only_longer = list(changes) == ["train.steps"] and job.recipe.train.steps > record.recipe.train.steps
+        if not (only_longer and sitting.extend):
+            raise InputError(
+                f"{sitting.folder} was started differently: {'; '.join(changes.values())}.\n"
+                f"{'Pass --extend to go on to the new length' if only_longer else 'Undo that'}, choose another -o,"
+                " or pass --restart to move the old run aside."
+            )
+
+
+def _announce(job: Job, workers: int) -> None:
+    for level, text in job.notes:
+        log.log(level, text)
+    micro_tokens = job.recipe.train.micro_tokens
+    fewest = min(-(-stage.rows // max(1, micro_tokens // stage.context)) for stage in job.stages)
+    if fewest < workers:
+        log.warning(
+            f"a step has {fewest} micro-batch{'es' * (fewest > 1)} for {workers} workers, so some have nothing to do."
+            " In a new run, lower train.micro_tokens or raise train.tokens_per_step."
+        )
+
+
+def _trainer(job: Job, team: Team, weights: ops.Tree, state: dict[str, ops.Tree] | None = None) -> Trainer:
+    team.stall_seconds = job.recipe.train.stall_seconds
+    assemble, objective = job.parameters.assembler(), OBJECTIVES[job.identity.kind](job.recipe)
+    return Trainer(job.config, weights, job.recipe, state=state, assemble=assemble, objective=objective, team=team)

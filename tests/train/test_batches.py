@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gabctl.data import open_shards
-from gabctl.data.batches.feed import Feed, Part, TextBlocks, shuffled
+from gabctl.data.batches.feed import Dataset, Feed, TextBlocks, shuffled
 from gabctl.data.batches.packing import ChatBlocks
 from tests.train.conftest import shard
 
@@ -23,11 +23,11 @@ class Counting:
 
 
 def feed(splits, shares, length, seed=0):
-    parts = [
-        Part("", Fraction(share, sum(shares)), TextBlocks(split, length), TextBlocks(split, length))
+    datasets = [
+        Dataset("", Fraction(share, sum(shares)), TextBlocks(split, length), TextBlocks(split, length))
         for split, share in zip(splits, shares, strict=True)
     ]
-    return Feed(parts, length, seed)
+    return Feed(datasets, length, seed)
 
 
 def taken(source, position, rows, context):
@@ -43,7 +43,7 @@ def test_a_shuffle_holds_every_item_once(count, key):
 @given(st.integers(2, 400), st.integers(1, 40), st.integers(0, 9))
 def test_one_pass_scores_every_token_against_the_one_before(tokens, length, seed):
     source = feed([Counting(tokens)], [1], length, seed)
-    ids, targets, _ = taken(source, 0, source.parts[0].train.count, length)
+    ids, targets, _ = taken(source, 0, source.datasets[0].train.count, length)
     assert (targets == ids + 1).all()
     assert set(targets.flat) == set(range(1, tokens))
 

@@ -3,9 +3,10 @@ import pytest
 
 from gabctl import ops
 from gabctl.model import GAB_1B, ModelConfig, Transformer, count_parameters, initial_weights
-from gabctl.train import sizing
-from gabctl.train.optimizers import make_optimizer, zeros
-from gabctl.train.recipe import load_recipe
+from gabctl.train import timing
+from gabctl.train.optimizers import make_optimizer
+from gabctl.train.parameters import zeros
+from gabctl.train.recipe import load_recipe, sizing
 from gabctl.train.schedule import learning_rate
 from tests.conftest import spawn
 from tests.train.conftest import WIKIGPT, column, sets, tensor_bytes
@@ -47,8 +48,10 @@ def test_experts_take_turns_and_end_as_far_as_if_they_moved_in_every_step():
         shapes = {name: values.shape for name, values in gradients.items()}
         weights, state = zeros(shapes), {name: zeros(tree) for name, tree in optimizer.state_shapes(shapes).items()}
         for number in range(1, steps + 1):
-            totals = {name: ops.own(values) for name, values in gradients.items()}
-            weights, _, state = optimizer.update(weights, totals, state, ops.AdamWStep(number, 0.01, weight_decay=0))
+            step_gradients = {name: ops.own(values) for name, values in gradients.items()}
+            weights, _, state = optimizer.update(
+                weights, step_gradients, state, ops.AdamWStep(number, 0.01, weight_decay=0)
+            )
         return {name: np.array(values) for name, values in weights.items() if not name.endswith("bias")}
 
     still = [name for name, values in after(1, 4).items() if not values.any()]
@@ -103,7 +106,7 @@ def test_a_new_recipe_is_commented_stops_at_four_passes_and_trains(gabctl, text,
 
 
 def test_a_time_is_filled_by_the_largest_model_that_gets_its_tokens(gabctl, monkeypatch):
-    monkeypatch.setattr(sizing, "tokens_per_second", lambda job: 1e11 / count_parameters(job.config, active=True))
+    monkeypatch.setattr(timing, "tokens_per_second", lambda job: 1e11 / count_parameters(job.config, active=True))
     short, long = (gabctl("recipe", "new", "--time", time, "--json").json for time in ("10 min", "1h30m"))
     assert [made["recipe"]["model"]["dim"] for made in (short, long)] == [128, 256]
     assert [made["seconds"] for made in (short, long)] == pytest.approx([0.9 * 600, 0.9 * 5400], rel=0.01)
@@ -113,7 +116,7 @@ def test_a_time_is_filled_by_the_largest_model_that_gets_its_tokens(gabctl, monk
 
 
 def test_a_timed_recipe_trains(gabctl, text, monkeypatch):
-    monkeypatch.setattr(sizing, "_TIMED_SECONDS", 0)
+    monkeypatch.setattr(timing, "_TIMED_SECONDS", 0)
     made = gabctl("recipe", "new", "--time", "1d", "--data", text, "-o", "mine.toml", "--json").json
     assert made["seconds"] > 0 and gabctl("pretrain", "mine.toml", "--json").json["tokens"] == made["tokens"]
 

@@ -6,9 +6,10 @@ import pytest
 from gabctl import ops
 from gabctl.formats import load_model, read_model, read_tensors
 from gabctl.model import Transformer
-from gabctl.train import budget, lora
-from gabctl.train.job import Request, prepare
-from gabctl.train.start import trainable
+from gabctl.train import budget
+from gabctl.train.job import Request, resolve
+from gabctl.train.parameters import Adapters, trainable
+from gabctl.train.recipe import load_recipe
 from tests.train.conftest import column, exchanges, metrics, sets, shard, tensor_bytes
 
 
@@ -74,7 +75,7 @@ def test_fine_tuning_needs_a_model_and_never_writes_over_it(gabctl, base, chats,
 
 def test_a_fine_tuning_that_cannot_fit_names_lora(monkeypatch):
     monkeypatch.setattr(budget, "memory_available", lambda: 8e9)
-    full, adapted = (prepare(Request("finetune", name), None, 1, dry=True) for name in ("finetune", "lora"))
+    full, adapted = (resolve(Request("finetune", name), dry=True).parameters for name in ("finetune", "lora"))
     assert "`lora` recipe" in budget.memory_shortfall(full, 1)
     assert budget.memory_shortfall(adapted, 1) is None
 
@@ -88,7 +89,8 @@ def test_the_merged_model_gives_the_adapters_logits(gabctl, base, chats, dtype, 
     state, _ = read_tensors(tmp_path / "run/checkpoints/step-00000006/state.safetensors")
     adapters = {name.removeprefix("adapters/"): trainable(array) for name, array in state.items()}
     with ops.use_definitions():
-        adapted = np.array(Transformer(start.config, lora.adapting(start, "f32")(adapters)).logits(ids))
+        assemble = Adapters(start, load_recipe("lora", ["train.precision=f32"])).assembler()
+        adapted = np.array(Transformer(start.config, assemble(adapters)).logits(ids))
     np.testing.assert_allclose(merged.transformer.logits(ids), adapted, atol=1e-4)
 
     after = read_model("run").weights

@@ -69,9 +69,9 @@ def test_dropout_differs_between_steps_and_between_micro_batches():
 def test_the_dropped_share_counts_what_does_not_fit():
     # One token throughout goes to the same two experts, which hold 20 of their 32 assignments each.
     same = batch(np.ones((2, 17), np.int32))
-    routing = trainer(MIXTURE).step([same], 1e-2).routing
-    assert routing.expert_load == [0.5, 0.5, 0, 0] and routing.dropped == 12 / 32
-    assert trainer(MIXTURE, "routing.capacity_factor=0").step([same], 1e-2).routing.dropped == 0
+    metrics = trainer(MIXTURE).step([same], 1e-2).metrics
+    assert metrics["expert_load"] == [0.5, 0.5, 0, 0] and metrics["dropped"] == 12 / 32
+    assert trainer(MIXTURE, "routing.capacity_factor=0").step([same], 1e-2).metrics["dropped"] == 0
 
 
 def test_packed_conversations_score_as_they_do_alone(chats):
@@ -82,7 +82,9 @@ def test_packed_conversations_score_as_they_do_alone(chats):
     model = Transformer(MIXTURE, packed.weights)
     alone = [model.token_losses(batch(ids[None], np.where(scored, ids, -1)[None, 1:])) for ids, scored in split]
     expected = sum(ops.view(losses).sum() for losses in alone) / split.scored_tokens
-    assert packed.score(batches) == pytest.approx(expected, rel=1e-5)
+    score = packed.score(batches)
+    assert score.value == pytest.approx(expected, rel=1e-5)
+    assert sorted(score.amounts) == pytest.approx(sorted(ops.view(losses).sum() for losses in alone), rel=1e-4)
     assert packed.step(batches, 1e-2).loss == pytest.approx(expected, rel=1e-5)
 
 
@@ -111,4 +113,4 @@ def test_twenty_steps_follow_pytorch(text):
         assert results[-1][:2] == pytest.approx((loss, norm), abs=1e-3)
     for name, expected in build(MIXTURE, snapshot(ours.weights)).named_parameters():
         torch.testing.assert_close(theirs.get_parameter(name), expected, atol=1e-3, rtol=0)
-    assert any(result.gradient_norm > 1 for result in results) and any(result.routing.dropped for result in results)
+    assert any(result.gradient_norm > 1 for result in results) and any(result.metrics["dropped"] for result in results)

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from gabctl.train.launch import free_addresses
+from gabctl.train.distributed.launch import free_addresses
 from tests.conftest import command, spawn
 from tests.train.conftest import column, saved_steps, sets, steps_logged, wait_for
 

@@ -71,12 +71,12 @@ def evaluate(
     from gabctl.cli.evaluate.text import data_of_run, score_text
     from gabctl.data import read_conversations
     from gabctl.formats import load_model
-    from gabctl.runs.folder import is_run
+    from gabctl.runs.folder import Run
 
     if min_exact_match is not None and not answers:
         raise InputError("--min-exact-match has nothing to check. Add --answers FILE.")
     for source in data or ():
-        if source.lower().endswith((".safetensors", ".weights")) or (is_run(Path(source)) and not models):
+        if source.lower().endswith((".safetensors", ".weights")) or (Run(Path(source)).exists() and not models):
             raise InputError(f"{source} is a model, not data. Name it with -m: gabctl eval -m {shlex.quote(source)}")
     names: list[str | None] = [*models] if models else [None]
     paths = [choose_model(name) for name in names]

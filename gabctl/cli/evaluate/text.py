@@ -11,24 +11,22 @@ from gabctl.errors import GabError, InputError
 from gabctl.formats import LoadedModel
 from gabctl.infer.estimates import Ratio
 from gabctl.infer.scoring import held_out, score_documents, token_sizes
-from gabctl.runs.folder import run_data, run_of
+from gabctl.runs.folder import Run
 
 _READ_AHEAD_TOKENS = 1 << 24
 
 
 def data_of_run(model: Path) -> list[str]:
-    from gabctl.train.run import Run
-
-    if (run := run_of(model)) is None:
+    if (run := Run.of(model)) is None:
         raise InputError(f"{model} is not in a run, so it has no held-out split. Name the data: gabctl eval DATA")
-    folders = run_data(run)
+    folders = run.data()
     if missing := [folder for folder in folders if not folder.exists()]:
-        raise InputError(f"{missing[0]}, which {run} was trained on, is gone. Name the data: gabctl eval DATA")
-    record = Run(run).record() if Run(run).identity.exists() else None
+        raise InputError(f"{missing[0]}, which {run.folder} was trained on, is gone. Name the data: gabctl eval DATA")
+    identity = run.identity() if run.identity_file.exists() else None
     for folder in folders:
-        if record and open_shards(folder).fingerprint not in record[1].data:
+        if identity and open_shards(folder).fingerprint not in identity.data:
             raise InputError(
-                f"{folder} has changed since {run} was trained on it, so its held-out split may hold training text. "
+                f"{folder} has changed since {run.folder} was trained on it, so its held-out split may hold training text. "
                 f"To score it anyway, name it: gabctl eval {shlex.quote(str(folder))}"
             )
     return [str(folder) for folder in folders]

@@ -8,7 +8,7 @@ import numpy as np
 from gabctl.cli import output
 from gabctl.errors import InputError
 from gabctl.installing import extra_command
-from gabctl.train.curves import Curve
+from gabctl.runs.curves import Curve
 
 Runs: TypeAlias = dict[str, dict[str, Curve]]
 Lines: TypeAlias = list[tuple[int, Curve]]  # each with the number of its run
@@ -43,8 +43,8 @@ def draw_picture(runs: Runs, against: str, file: BinaryIO, kind: str) -> None:
     panels = list(_panels(runs, POINTS))
     rows = (len(panels) + 1) // 2
     figure = Figure(figsize=(11, 3.6 * rows), layout="constrained")
-    for place, (title, lines) in enumerate(panels, 1):
-        axes = figure.add_subplot(rows, 2, place, title=title, xlabel=against)
+    for panel, (title, lines) in enumerate(panels, 1):
+        axes = figure.add_subplot(rows, 2, panel, title=title, xlabel=against)
         for number, curve in lines:
             axes.plot(*curve, color=f"C{number}", linewidth=1.2, marker="." if len(curve.x) < 40 else None)
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
@@ -64,9 +64,9 @@ def _grid(lines: Lines, columns: int, right: float, low: float, high: float) -> 
     """For each cell, the number of the run that crosses it, or -1."""
     grid = np.full((_TEXT_ROWS, columns), -1)
     for number, curve in lines:
-        places = curve.x / (right or 1) * (columns - 1)
-        crossed = np.arange(round(places.min()), round(places.max()) + 1).clip(0)
-        heights = (high - np.interp(crossed, places, curve.y)) / (high - low or 1) * (_TEXT_ROWS - 1)
+        columns_at = curve.x / (right or 1) * (columns - 1)
+        crossed = np.arange(round(columns_at.min()), round(columns_at.max()) + 1).clip(0)
+        heights = (high - np.interp(crossed, columns_at, curve.y)) / (high - low or 1) * (_TEXT_ROWS - 1)
         grid[np.rint(heights).astype(int), crossed] = number
     return grid
 

@@ -28,7 +28,7 @@ def plot(
 ) -> None:
     """Compare runs' loss, speed and expert load. Without -o, draw them in the terminal."""
     from gabctl.cli.plot import charts
-    from gabctl.train.curves import read_curves
+    from gabctl.runs.curves import read_curves
 
     kind = picture.suffix[1:].lower() if picture else ""
     if picture:

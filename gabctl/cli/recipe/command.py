@@ -44,8 +44,7 @@ def list_recipes(as_json: JsonFlag = False, quiet: QuietFlag = False) -> None:
 @recipe.command(epilog="\b\nExample:\n  gabctl recipe keys")
 def keys() -> None:
     """Print every recipe key with its default and its help."""
-    from gabctl.train.recipe import to_toml
-    from gabctl.train.settings import Recipe
+    from gabctl.train.recipe import Recipe, to_toml
 
     print(to_toml(Recipe(), unset_keys=True), end="")
 

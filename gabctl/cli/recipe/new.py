@@ -13,7 +13,7 @@ from gabctl.errors import InputError
 from gabctl.files import check_output, write_whole
 
 if TYPE_CHECKING:
-    from gabctl.train.sizing import Corpus
+    from gabctl.train.recipe.sizing import Corpus
 
 _PART = r"(\d{1,15}(?:\.\d+)?(?:e\d{1,2})?|\.\d+)\s*([a-z]*)\s*"
 _COUNTS = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9}
@@ -36,14 +36,14 @@ def _amount(text: str, units: Mapping[str, float]) -> float:
 
 def _corpus(data: Path | None) -> "Corpus":
     from gabctl.data import open_shards
-    from gabctl.train.inputs import DEFAULT_FOLDERS
-    from gabctl.train.job import ASSUMED_VOCAB
-    from gabctl.train.sizing import Corpus
+    from gabctl.train.datasets import DEFAULT_FOLDERS
+    from gabctl.train.recipe.shape import ASSUMED_VOCAB
+    from gabctl.train.recipe.sizing import Corpus
 
     path = data or Path(DEFAULT_FOLDERS["pretrain"])
     if not (data or path.exists()):
-        output.say(f"There is no {path} yet, so the size assumes {ASSUMED_VOCAB['gab']:,} ids. --data names shards.")
-        return Corpus(path, ASSUMED_VOCAB["gab"], None)
+        output.say(f"There is no {path} yet, so the size assumes {ASSUMED_VOCAB:,} ids. --data names shards.")
+        return Corpus(path, ASSUMED_VOCAB, None)
     shards = open_shards(path)
     if shards.chat:
         raise InputError(f"{path} holds conversations, and this recipe is for text. Train on them with `finetune`.")
@@ -69,8 +69,8 @@ def new(
     """Write the faster recipe for a size, a time on this machine, or both."""
     from gabctl import ops
     from gabctl.model import count_parameters
-    from gabctl.train import sizing
-    from gabctl.train.recipe import to_recipe, to_toml
+    from gabctl.train import timing
+    from gabctl.train.recipe import sizing, to_recipe, to_toml
 
     parameters, seconds = _amount(size or "", _COUNTS), _amount(time or "", _SECONDS)
     if size is None and time is None:
@@ -83,7 +83,7 @@ def new(
         check_output(file, force=force)
     corpus, where = _corpus(data), ops.use_device(device).upper()
     if seconds:
-        plan = sizing.for_time(seconds, parameters, corpus, dense=dense)
+        plan = timing.for_time(seconds, parameters, corpus, dense=dense)
     else:
         plan = sizing.for_size(parameters, corpus, dense=dense)
 

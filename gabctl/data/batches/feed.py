@@ -111,16 +111,12 @@ class Dataset:
         return micro_batches(self.val.sample(context, most_tokens), micro_tokens)
 
 
-Part = Dataset
-
-
 class Feed:
     """The stream of blocks of `length` tokens. The datasets' shares add up to 1."""
 
     def __init__(self, datasets: Sequence[Dataset], length: int, seed: int) -> None:
         self.datasets, self._length, self._seed = datasets, length, seed
         self.tokens = sum(dataset.train.tokens for dataset in datasets)
-        self.parts = datasets
 
     def _block(self, index: int) -> Row:
         # Each dataset takes its share, evenly spaced, of the turns that those before it have left.

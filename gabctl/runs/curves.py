@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from gabctl.errors import InputError
-from gabctl.train.run import Metrics, Run
+from gabctl.runs.folder import Run
+from gabctl.runs.metrics import Metrics
 
 
 class Curve(NamedTuple):
@@ -35,14 +36,14 @@ def _figures(metrics: Metrics) -> Iterator[tuple[str, object]]:
 def read_curves(folder: Path, against: str) -> dict[str, Curve]:
     """Losses, speed, and the busiest and idlest experts' load over an even one; `against` tokens, step or seconds."""
     run = Run(folder.parent if folder.name == "metrics.jsonl" else folder)
-    if not run.metrics.is_file():
+    if not run.metrics.path.is_file():
         raise InputError(f"{folder} has no metrics.jsonl, so it is not a run. Runs are under runs/ by default.")
     points: dict[str, array[float]] = defaultdict(lambda: array("d"))
-    for metrics in run.read_metrics():
+    for metrics in run.metrics:
         x = metrics.get(against, 0 if metrics["step"] == 0 else None)
         for name, y in _figures(metrics):
             if isinstance(x, int | float) and isinstance(y, int | float):
                 points[name].extend((x, y))
     if not points:
-        raise InputError(f"{run.metrics} holds no steps yet.")
+        raise InputError(f"{run.metrics.path} holds no steps yet.")
     return {name: Curve(*np.frombuffer(values).reshape(-1, 2).T) for name, values in points.items()}

@@ -1,18 +1,23 @@
 """A recipe's tables. One declaration gives a key its type, range, default and line of help.
 
-A default outside its own range, such as 0 steps, means that `job.prepare` works the value out when a run starts.
+A default outside its own range, such as 0 steps, means that the value is worked out when a run starts.
 """
 
-from typing import Annotated, Literal
+from collections.abc import Iterator
+from dataclasses import fields
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
 
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Struct, defstruct, field, structs
+
+from gabctl.model.config import ModelConfig, Positive, Size
+from gabctl.model.families import FAMILIES, SHAPE
 
 VERSION = 1
 LENGTH_KEYS = "steps", "tokens", "epochs"
 
+Notes: TypeAlias = list[tuple[int, str]]  # what to tell the user about a recipe once it is sure to run, by log level
+
 Count = Annotated[int, Meta(ge=1, le=2**53)]
-Size = Annotated[int, Meta(ge=1, le=2**24)]
-Positive = Annotated[float, Meta(gt=0, le=1e30)]
 NotNegative = Annotated[float, Meta(ge=0, le=1e30)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 Decay = Annotated[float, Meta(ge=0, lt=1)]
@@ -26,17 +31,38 @@ class Table(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     pass
 
 
-class ModelSettings(Table, frozen=True):
-    family: Annotated[Literal["gab", "wikigpt"], about('"gab" or "wikigpt"')] = "gab"
-    vocab: Annotated[Size, about("ids; default: the size of the data's vocabulary, which it may exceed")] = 0
-    dim: Annotated[Size, about("width of a token's state")] = 256
-    layers: Annotated[int, Meta(ge=1, le=1024), about("blocks")] = 4
-    heads: Annotated[Size, about("attention heads")] = 4
-    hidden: Annotated[Size, about("width of an expert; default: 2 × dim, 4 × dim if dense, 8/3 × dim for WikiGPT")] = 0
-    experts: Annotated[int, Meta(ge=0, le=4096), about("experts in a block; 0 is dense")] = 0
-    experts_per_token: Annotated[Size, about("experts that each token goes to")] = 2
-    context: Annotated[Size, about("the most tokens that the model sees at once")] = 256
-    dropout: Annotated[Decay, about("share dropped in training; dense models only")] = 0.0
+_MODEL_DEFAULTS = {
+    "dim": 256,
+    "layers": 4,
+    "heads": 4,
+    "experts": 0,
+    "experts_per_token": 2,
+    "context": 256,
+    "dropout": 0.0,
+}
+_WORKED_OUT = {
+    "vocab": "default: the size of the data's vocabulary, which it may exceed",
+    "hidden": "default: 2 × dim, 4 × dim if dense, 8/3 × dim for WikiGPT",
+}
+MAIN_SHAPE = *_MODEL_DEFAULTS, *_WORKED_OUT  # a run's recipe always states these
+
+
+def _model_keys() -> Iterator[tuple[str, Any, Any]]:
+    """The family, and each field of the config that some family leaves open, with the config's own range and help."""
+    yield "family", Annotated[Literal[*FAMILIES], about(", ".join(FAMILIES))], "gab"
+    options = [option for family in FAMILIES.values() for option in family.options]
+    for key in fields(ModelConfig):
+        if key.name in (*SHAPE, *options):
+            declared: Any = key.type
+            if default := _WORKED_OUT.get(key.name):
+                declared = Annotated[declared, about(f"{declared.__metadata__[-1].description}; {default}")]
+            yield key.name, declared, _MODEL_DEFAULTS.get(key.name)
+
+
+if TYPE_CHECKING:
+    ModelSettings: TypeAlias = Any
+else:
+    ModelSettings = defstruct("ModelSettings", _model_keys(), bases=(Table,), frozen=True)
 
 
 class DataSettings(Table, frozen=True):
@@ -64,14 +90,20 @@ class TrainSettings(Table, frozen=True):
     keep_checkpoints: Annotated[Size, about("how many of the newest checkpoints stay")] = 2
     stall_seconds: Annotated[Positive, about("the least time to wait for a silent worker")] = 50.0
 
+    @property
+    def longest_context(self) -> int:
+        return max(context for _, context in self.context_schedule)
+
 
 class OptimizerSettings(Table, frozen=True):
     name: Annotated[Literal["adamw", "muon"], about('"adamw", or "muon" for the blocks\' matrices')] = "adamw"
     lr: Annotated[Positive, about("peak learning rate; default: 3e-4, or by the model's width for fine-tuning")] = 0.0
-    schedule: Annotated[Literal["cosine", "linear"], about('how the rate falls: "cosine" or "linear"')] = "cosine"
-    warmup: Annotated[Share, about("share of the steps over which the rate rises")] = 0.01
-    hold_until: Annotated[Decay, about("share of the steps done when the rate starts to fall")] = 0.0
-    final_lr_fraction: Annotated[Share, about("the last rate as a share of the peak")] = 0.1
+    schedule: Annotated[Literal["cosine", "linear"], about('how the learning rate falls: "cosine" or "linear"')] = (
+        "cosine"
+    )
+    warmup: Annotated[Share, about("share of the steps over which the learning rate rises")] = 0.01
+    hold_until: Annotated[Decay, about("share of the steps done when the learning rate starts to fall")] = 0.0
+    final_lr_fraction: Annotated[Share, about("the last learning rate as a share of the peak")] = 0.1
     betas: Annotated[tuple[Decay, Decay], about("decay of AdamW's two moments")] = (0.9, 0.999)
     epsilon: Annotated[Positive, about("added to the root of the second moment")] = 1e-8
     momentum: Annotated[Decay, about("decay of Muon's momentum")] = 0.9
@@ -98,3 +130,15 @@ class Recipe(Table, frozen=True):
     optimizer: OptimizerSettings = OptimizerSettings()
     routing: RoutingSettings = RoutingSettings()
     lora: LoraSettings = LoraSettings()
+
+
+# Each key's declaration, by its name as `--set` takes it.
+KEYS: dict[str, Any] = {
+    f"{table.name}.{key.encode_name}": key.type
+    for table in structs.fields(Recipe)
+    for key in structs.fields(table.type)
+}
+
+
+def help_of(key: str) -> str:
+    return KEYS[key].__metadata__[-1].description

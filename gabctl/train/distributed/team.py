@@ -1,14 +1,17 @@
-"""Data-parallel workers on `mlx.distributed`. Worker 0 leads: it alone touches the run folder."""
+"""The exchanges between workers. Worker 0 leads: it alone touches the run folder."""
 
 import logging
 import os
 import subprocess
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import takewhile
+from typing import Any
 
 import mlx.core as mx
+import msgspec
 import numpy as np
 
 from gabctl import ops
@@ -45,8 +48,9 @@ class Team:
     def leads(self) -> bool:
         return self.rank == 0
 
-    def share(self, items: range) -> range:
-        return items[self.rank :: self.size]
+    def share(self, count: int, stop: Callable[[], bool]) -> Iterator[int]:
+        """The numbers of this worker's tasks among `count`, until `stop()` holds."""
+        return takewhile(lambda _: not stop(), range(self.rank, count, self.size))
 
     def _watch(self) -> None:
         """An exchange with a silent peer blocks inside MLX for ever, so the only way out is to end the process."""
@@ -85,14 +89,27 @@ class Team:
     def _all_sum(self, array: mx.array) -> mx.array:
         return mx.distributed.all_sum(array, group=self._group, stream=self._stream)
 
-    def sum(self, values: np.ndarray, kind: str) -> np.ndarray:
-        """A few numbers, added up over the workers. `kind` names the work that came before."""
-        if self.size == 1:
-            return values
+    def _merged(self, words: np.ndarray, kind: str) -> np.ndarray:
+        """int32 words, each of which is zero on all workers but one. Added as integers, every bit arrives as it was."""
         with self._exchange(kind):
-            total = self._all_sum(mx.array(values.astype(np.float32)))
+            total = self._all_sum(mx.array(words))
             mx.eval(total)
-        return np.array(total)
+        return ops.view(total)
+
+    def gather(self, value: Any, kind: str) -> list[Any]:
+        """Every worker's small value of plain types, by rank. `kind` names the work that came before."""
+        if self.size == 1:
+            return [value]
+        message = np.frombuffer(msgspec.msgpack.encode(value), np.uint8)
+        lengths = self._merged((np.arange(self.size) == self.rank).astype(np.int32) * len(message), kind)
+        words = np.pad(message, (lengths[: self.rank].sum(), lengths[self.rank + 1 :].sum())).astype(np.int32)
+        messages = np.split(self._merged(words, kind).astype(np.uint8), lengths.cumsum()[:-1])
+        return [msgspec.msgpack.decode(message.tobytes()) for message in messages]
+
+    def collect(self, results: dict[int, Any], count: int, kind: str) -> list[Any] | None:
+        """The results of all `count` shared tasks in order, or None if a worker stopped short."""
+        done = {task: result for own in self.gather(results, kind) for task, result in own.items()}
+        return [done[task] for task in range(count)] if len(done) == count else None
 
     def sum_tree(self, tree: ops.Tree) -> None:
         """Replace each array by its sum over the workers."""
@@ -108,24 +125,12 @@ class Team:
                     pending.clear()
             mx.eval(pending)
 
-    def _from_leader(self, words: np.ndarray) -> np.ndarray:
-        """Added as integers to the others' zeros, every bit arrives as it was."""
-        self._longest.pop("start", None)
-        with self._exchange("start"):
-            total = self._all_sum(mx.array(words) if self.leads else mx.zeros(words.shape, mx.int32))
-            mx.eval(total)
-        return ops.view(total)
-
-    def spread(self, message: bytes) -> bytes:
+    def broadcast(self, message: bytes) -> bytes:
         """The leader's message, on every worker."""
-        if self.size == 1:
-            return message
-        length = int(self._from_leader(np.array([len(message)], np.int32))[0])
-        words = np.frombuffer(message, np.uint8).astype(np.int32) if self.leads else np.zeros(length, np.int32)
-        return self._from_leader(words).astype(np.uint8).tobytes()
+        return self.gather(message, "orders")[0]
 
-    def spread_tree(self, tree: ops.Tree) -> None:
-        """Replace each float32 array by the leader's."""
-        if self.size > 1:
-            for name in sorted(tree):
-                tree[name] = ops.own(self._from_leader(ops.view(tree[name]).view(np.int32)).view(np.float32))
+    def broadcast_tree(self, tree: ops.Tree) -> None:
+        """Replace each float32 array by the leader's. The other workers' must be zero."""
+        for name in sorted(tree) if self.size > 1 else ():
+            self._longest.pop("start", None)  # a worker may still be loading
+            tree[name] = ops.own(self._merged(ops.view(tree[name]).view(np.int32), "start").view(np.float32))

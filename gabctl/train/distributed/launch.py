@@ -1,25 +1,22 @@
-"""Starting and joining workers, and the signals and sleep that end a long run."""
+"""Starting workers on this machine, and joining those that a launcher started."""
 
 import faulthandler
 import json
 import logging
 import os
-import signal
 import socket
 import subprocess
 import sys
 import tempfile
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from types import FrameType
 
 import mlx.core as mx
 
 from gabctl import threads
 from gabctl.errors import GabError
-from gabctl.train.workers import Team
+from gabctl.train.distributed.team import Team
 
 log = logging.getLogger(__name__)
 
@@ -91,31 +88,3 @@ def local_team(count: int, arguments: Sequence[str]) -> Iterator[Team]:
             for follower in followers:
                 follower.kill()
             raise
-
-
-@contextmanager
-def stop_on_signals() -> Iterator[threading.Event]:
-    """Ctrl-C, SIGTERM and a closed terminal set the event. A second Ctrl-C interrupts at once."""
-    stop = threading.Event()
-
-    def ask_to_stop(number: int, frame: FrameType | None) -> None:
-        if number == signal.SIGINT and stop.is_set():
-            raise KeyboardInterrupt
-        stop.set()
-
-    with ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
-                if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-                    stack.callback(signal.signal, number, signal.signal(number, ask_to_stop))
-        yield stop
-
-
-@contextmanager
-def kept_awake() -> Iterator[None]:
-    """Stop a Mac from going to sleep."""
-    with ExitStack() as stack:
-        if sys.platform == "darwin":
-            keeper = stack.enter_context(subprocess.Popen(["/usr/bin/caffeinate", "-is", "-w", str(os.getpid())]))
-            stack.callback(keeper.terminate)
-        yield

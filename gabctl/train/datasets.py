@@ -5,38 +5,57 @@ import shlex
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
-from typing import TypeAlias
 
 from gabctl.data import Shards, open_shards
-from gabctl.data.batches.feed import Feed, Part, TextBlocks
+from gabctl.data.batches.feed import Dataset, Feed, TextBlocks
 from gabctl.data.batches.packing import ChatBlocks
 from gabctl.errors import InputError
 from gabctl.formats import StoredModel
+from gabctl.runs.folder import Kind
 from gabctl.tokenizer import Vocabulary
-from gabctl.train.run import Kind
-from gabctl.train.settings import DataSettings, Recipe
-
-Notes: TypeAlias = list[tuple[int, str]]  # what to tell the user once the run is sure to start, with its log level
+from gabctl.train.recipe.schema import DataSettings, Notes, Recipe, TrainSettings
+from gabctl.train.schedule import total_tokens
 
 DEFAULT_FOLDERS = {"pretrain": "data/pretrain", "finetune": "data/chat"}
 
 
 @dataclass(frozen=True)
-class Inputs:
+class TrainingData:
     settings: DataSettings  # with absolute paths
-    feed: Feed
-    vocabulary: Vocabulary
-    fingerprints: tuple[str, ...]
+    shards: dict[str, Shards]  # by the name that the user gave
 
-    def repeats(self, tokens: int, step_tokens: int, *, intended: bool) -> Notes:
-        """A note for each folder that a run of so many tokens passes over more than once."""
-        level, risk = (logging.INFO, "") if intended else (logging.WARNING, " A model can memorise what it sees often.")
-        return [
-            (level, f"This run passes over {part.name} {float(tokens * part.share / own):,.2f} times.{risk}")
-            for part in self.feed.parts
-            # The last step of a whole pass is filled up from the next one.
-            if (tokens - intended * step_tokens) * part.share > (own := part.train.tokens)
-        ]
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return next(iter(self.shards.values())).vocabulary
+
+    @property
+    def fingerprints(self) -> tuple[str, ...]:
+        return tuple(shards.fingerprint for shards in self.shards.values())
+
+    def feed(self, settings: TrainSettings, notes: Notes) -> Feed:
+        """The data in rows of the longest context."""
+        length, datasets = settings.longest_context, []
+        shares = [Fraction(str(share)) for share in self.settings.mix.values()] or [Fraction(1)]
+        for (name, shards), share in zip(self.shards.items(), shares, strict=True):
+            if shards.chat:
+                datasets.append(_chat_dataset(name, share / sum(shares), shards, length, settings.seed, notes))
+            else:
+                datasets.append(_text_dataset(name, share / sum(shares), shards, length))
+            if not datasets[-1].val.count:
+                notes.append((logging.WARNING, f"{name} has nothing held out that fits, so it gets no held-out loss."))
+        return Feed(datasets, length, settings.seed)
+
+
+def repeats(feed: Feed, settings: TrainSettings, *, intended: bool) -> Notes:
+    """A note for each folder that the run passes over more than once."""
+    level, risk = (logging.INFO, "") if intended else (logging.WARNING, " A model can memorise what it sees often.")
+    tokens = total_tokens(settings, settings.steps)
+    return [
+        (level, f"This run passes over {dataset.name} {float(tokens * dataset.share / own):,.2f} times.{risk}")
+        for dataset in feed.datasets
+        # The last step of a whole pass is filled up from the next one.
+        if (tokens - intended * settings.tokens_per_step) * dataset.share > (own := dataset.train.tokens)
+    ]
 
 
 def _how_to_make(kind: Kind, recipe: Recipe, folder: str) -> str:
@@ -65,14 +84,14 @@ def _open(kind: Kind, recipe: Recipe, folder: str) -> Shards:
     return shards
 
 
-def _text_part(name: str, share: Fraction, shards: Shards, length: int) -> Part:
-    part = Part(name, share, TextBlocks(shards.train, length), TextBlocks(shards.val, length))
-    if not part.train.count:
+def _text_dataset(name: str, share: Fraction, shards: Shards, length: int) -> Dataset:
+    dataset = Dataset(name, share, TextBlocks(shards.train, length), TextBlocks(shards.val, length))
+    if not dataset.train.count:
         raise InputError(f"{name} has no training text. Shard more text, or hold less out with --val-fraction.")
-    return part
+    return dataset
 
 
-def _chat_part(name: str, share: Fraction, shards: Shards, length: int, seed: int, notes: Notes) -> Part:
+def _chat_dataset(name: str, share: Fraction, shards: Shards, length: int, seed: int, notes: Notes) -> Dataset:
     train, val = ChatBlocks(shards.train, length, seed), ChatBlocks(shards.val, length, 0)
     if not train.count:
         raise InputError(
@@ -85,37 +104,28 @@ def _chat_part(name: str, share: Fraction, shards: Shards, length: int, seed: in
             f"{train.cut + train.skipped:,} of the {len(shards.train):,} conversations in {name} are longer than the"
             f" context of {length:,} tokens: {train.cut:,} cut at a turn, {train.skipped:,} skipped.",
         ))  # fmt: skip
-    return Part(name, share, train, val)
+    return Dataset(name, share, train, val)
 
 
-def open_inputs(kind: Kind, recipe: Recipe, base: StoredModel | None, notes: Notes, *, optional: bool) -> Inputs | None:
-    """The recipe's data, in blocks of its longest context. `optional` data gives None where it does not exist."""
+def open_data(
+    kind: Kind, recipe: Recipe, base: StoredModel | None, notes: Notes, *, optional: bool
+) -> TrainingData | None:
+    """`optional` data gives None where it does not exist."""
     shares = recipe.data.mix or {recipe.data.path or DEFAULT_FOLDERS[kind]: 1.0}
     if optional and not all(Path(folder).exists() for folder in shares):
         return None
     opened = {folder: _open(kind, recipe, folder) for folder in shares}
     first = next(iter(opened.values()))
-    if base and base.vocabulary is None:
+    if base and base.weights and base.vocabulary is None:
         notes.append(
             (logging.WARNING, f"{recipe.train.start} has no vocabulary, so the data's is taken to be its own.")
         )
     absolute = {str(Path(folder).resolve()): share for folder, share in shares.items()}
     if len(absolute) < len(shares):
         raise InputError("data.mix names one folder twice. Give it a single share.")
-
-    length = max(context for _, context in recipe.train.context_schedule)
-    total, parts = sum(Fraction(str(share)) for share in shares.values()), []
-    for folder, shards in opened.items():
+    for shards in opened.values():
         if base and base.vocabulary:
             shards.require_vocabulary(base.vocabulary, recipe.train.start)
         shards.require_vocabulary(first.vocabulary, first.path)
-        share = Fraction(str(shares[folder])) / total
-        if shards.chat:
-            parts.append(_chat_part(folder, share, shards, length, recipe.train.seed, notes))
-        else:
-            parts.append(_text_part(folder, share, shards, length))
-        if not parts[-1].val.count:
-            notes.append((logging.WARNING, f"{folder} has nothing held out that fits, so it gets no held-out loss."))
     settings = DataSettings(mix=absolute) if recipe.data.mix else DataSettings(path=next(iter(absolute)))
-    fingerprints = tuple(shards.fingerprint for shards in opened.values())
-    return Inputs(settings, Feed(parts, length, recipe.train.seed), first.vocabulary, fingerprints)
+    return TrainingData(settings, opened)

@@ -1,0 +1,73 @@
+"""A run's `metrics.jsonl`: a line for each step."""
+
+import json
+import mmap
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import msgspec
+
+Metrics: TypeAlias = dict[str, Any]
+
+
+def _parse(line: bytes) -> Metrics | None:
+    with suppress(ValueError, RecursionError):
+        metrics = json.loads(line)
+        if isinstance(metrics, dict) and isinstance(metrics.get("step"), int):
+            return metrics
+    return None
+
+
+class MetricsLog:
+    """Readers get whole lines only, because a run in progress may be halfway through its last."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @property
+    def size(self) -> int:
+        return self.path.stat().st_size if self.path.exists() else 0
+
+    def __iter__(self) -> Iterator[Metrics]:
+        with self.path.open("rb") as file:
+            yield from filter(None, map(_parse, file))
+
+    def _backwards(self) -> Iterator[tuple[int, Metrics]]:
+        """Each line from the last to the first, after the offset at which it ends."""
+        if not self.size:
+            return
+        with self.path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            end = content.rfind(b"\n") + 1
+            while end:
+                start = content.rfind(b"\n", 0, end - 1) + 1
+                if metrics := _parse(content[start:end]):
+                    yield end, metrics
+                end = start
+
+    def latest(self) -> Metrics:
+        return next((metrics for _, metrics in self._backwards()), {})
+
+    def evaluations(self) -> list[Metrics]:
+        """The lines that have a finite held-out loss."""
+        if not self.size:
+            return []
+        with self.path.open("rb") as file:
+            lines = [_parse(line) for line in file if b'"val_loss"' in line]
+        return [metrics for metrics in lines if metrics and isinstance(metrics.get("val_loss"), float)]
+
+    def cut(self, step: int) -> None:
+        """Drop the lines from this step on, which are about to be written again."""
+        end = next((end for end, metrics in self._backwards() if metrics["step"] < step), 0)
+        self.path.touch()
+        os.truncate(self.path, end)
+
+    def append(self, metrics: Metrics) -> None:
+        with self.path.open("ab") as file:
+            file.write(msgspec.json.encode(metrics) + b"\n")  # a number that is not finite becomes null
+
+    def sync(self) -> None:
+        with self.path.open("ab") as file:
+            os.fsync(file.fileno())

@@ -1,0 +1,85 @@
+"""Low-rank adapters on attention and on every expert, over a frozen model."""
+
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from gabctl import ops
+from gabctl.formats import cast_releasing, expert_part, file_name, release, row_major, weight_bytes, write_safetensors
+from gabctl.model import Tensor, tensors
+from gabctl.train.parameters.base import Arrays, Assemble, Parameters, Shapes, trainable
+
+
+def _narrowed(weight: ops.Stored, tensor: Tensor) -> ops.Stored:
+    """In bf16, to which every product would round it anyway."""
+    if isinstance(weight, tuple) or tensor.stacked:
+        return tuple(cast_releasing(expert_part(weight, expert), "bf16") for expert in range(tensor.shape[0]))
+    return cast_releasing(weight, "bf16")
+
+
+class Adapters(Parameters):
+    """A matrix NAME has `NAME.reduce` and `NAME.expand`. A tensor under its own name takes the frozen one's place."""
+
+    advice = "Lower lora.rank, or start from a model made smaller with `gabctl convert --dtype q8`."
+
+    @cached_property
+    def _adapted(self) -> dict[str, Tensor]:
+        table = tensors(self.model.config)
+        return {name: tensor for name, tensor in table.items() if tensor.role in ("attention", "feed_forward")}
+
+    @cached_property
+    def shapes(self) -> Shapes:
+        rank, whole = self.recipe.lora.rank, ("embedding", "output") if self.recipe.lora.embedding else ()
+        shapes = {name: tensor.shape for name, tensor in tensors(self.model.config).items() if tensor.role in whole}
+        for name, tensor in self._adapted.items():
+            *stack, outputs, inputs = tensor.shape
+            shapes |= {f"{name}.reduce": (*stack, rank, inputs), f"{name}.expand": (*stack, outputs, rank)}
+        return shapes
+
+    @property
+    def frozen_bytes(self) -> int:
+        stored = self.model.dtype if self.model.weights else "f32"
+        return min(weight_bytes(self.model.config, dtype) for dtype in (stored, self.recipe.train.precision))
+
+    def initial(self) -> ops.Tree:
+        """`expand` starts at zero, so the first model is the frozen one."""
+        random, base, adapters = np.random.default_rng(self.recipe.train.seed), self.model.weights, {}
+        for name, shape in self.shapes.items():
+            bound = shape[-1] ** -0.5 if name.endswith(".reduce") else 0
+            adapters[name] = trainable(base[name] if name in base else random.uniform(-bound, bound, shape))
+        return adapters
+
+    def assembler(self) -> Assemble:
+        adapted, frozen = self._adapted, {}
+        for name, weight in self.model.weights.items():
+            narrow = name in adapted and self.recipe.train.precision == "bf16" and ops.dtype_of(weight) == "f32"
+            frozen[name] = ops.place(_narrowed(weight, adapted[name]) if narrow else weight)
+
+        def assemble(trained: ops.Tree) -> dict[str, ops.Weight]:
+            weights = {name: trained.get(name, weight) for name, weight in frozen.items()}
+            return weights | {
+                name: ops.Adapted(frozen[name], trained[f"{name}.reduce"], trained[f"{name}.expand"])
+                for name in adapted
+            }
+
+        return assemble
+
+    def write_model(self, path: Path, trained: Arrays) -> None:
+        """Merged a matrix at a time, in float32: a quantised base's rounding would erase the adapters."""
+        pairs: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+        for name, tensor in self._adapted.items():
+            expand, reduce = trained[f"{name}.expand"], trained[f"{name}.reduce"]
+            if tensor.stacked:
+                pairs |= {file_name(name, expert): pair for expert, pair in enumerate(zip(expand, reduce, strict=True))}
+            else:
+                pairs[name] = expand, reduce
+
+        def merge(name: str, weight: np.ndarray) -> np.ndarray:
+            if name not in pairs:
+                return trained.get(name, weight)
+            merged = row_major(weight) + np.matmul(*pairs[name])
+            release(weight)
+            return merged
+
+        write_safetensors(path, self.model, "f32", adjust=merge)
