@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from gabctl import ops
 from gabctl.cli import app
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -19,6 +20,10 @@ FIXTURES = Path(__file__).parent / "fixtures"
 _OUTER_ENVIRONMENT = dict(os.environ)
 _HUB_HOME = tempfile.TemporaryDirectory(prefix="gabctl-hub-")
 os.environ |= {"HF_HOME": _HUB_HOME.name, "HF_HUB_CACHE": _HUB_HOME.name, "HF_HUB_OFFLINE": "1"}
+
+# Tests and the commands that they start run on the CPU unless they ask for `backend`.
+os.environ["GABCTL_DEVICE"] = "cpu"
+ops.use_device("cpu")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
@@ -87,10 +92,16 @@ def real_model():
     return fetch
 
 
-@pytest.fixture(params=["kernels", "definitions"])
-def backend(request):
-    """Run a test through the CPU kernels, and again through the MLX definitions."""
-    from gabctl import ops
+@pytest.fixture(autouse=True)
+def _on_the_cpu():
+    ops.use_device("cpu")
 
+
+@pytest.fixture(params=["kernels", "definitions", *(["gpu"] if ops.gpu_available() else [])])
+def backend(request, monkeypatch, _on_the_cpu):
+    """Run a test through the CPU kernels, again through the MLX definitions, and on a GPU if there is one."""
+    if request.param == "gpu":
+        monkeypatch.setenv("GABCTL_DEVICE", "gpu")
+        ops.use_device("gpu")
     with ops.use_definitions(request.param == "definitions"):
         yield request.param

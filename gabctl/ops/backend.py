@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import wraps
 from importlib import import_module
-from typing import Literal, ParamSpec, TypeAlias, TypeVar
+from typing import Literal, ParamSpec, TypeAlias, TypeVar, get_args
 
 import mlx.core as mx
 
@@ -15,9 +15,6 @@ Device: TypeAlias = Literal["auto", "cpu", "gpu"]
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 
-# On NVIDIA cards MLX would otherwise round float32 products to 10 bits, routers included.
-os.environ.setdefault("MLX_ENABLE_TF32", "0")
-
 _definitions_forced = os.environ.get("GABCTL_OPS") == "mlx"
 
 
@@ -26,10 +23,13 @@ def gpu_available() -> bool:
 
 
 def use_device(device: Device) -> str:
-    """Run everything from here on there, and say where that is: `cpu` or `gpu`."""
-    if device == "gpu" and not gpu_available():
+    """Run everything from here on there, and say where that is: `cpu` or `gpu`. `auto` defers to `GABCTL_DEVICE`."""
+    wanted = (os.environ.get("GABCTL_DEVICE") or device) if device == "auto" else device
+    if wanted not in get_args(Device):
+        raise InputError(f"GABCTL_DEVICE is {wanted!r}. Set it to auto, cpu or gpu.")
+    if wanted == "gpu" and not gpu_available():
         raise InputError("MLX finds no GPU here. Run `gabctl doctor` to see why, or pass --device cpu.")
-    mx.set_default_device(mx.Device(mx.gpu if device != "cpu" and gpu_available() else mx.cpu))
+    mx.set_default_device(mx.Device(mx.gpu if wanted != "cpu" and gpu_available() else mx.cpu))
     return current_device()
 
 

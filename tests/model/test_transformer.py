@@ -22,6 +22,8 @@ from tests.ops.compare import assert_close
 MIXTURE = ModelConfig(vocab=97, dim=72, layers=2, heads=3, hidden=70, experts=4, context=300)
 DENSE = replace(MIXTURE, experts=0)
 WIKI = replace(DENSE, **FAMILIES["wikigpt"].features, dropout=0.1)
+_GRANITE = {"attention_scale": 0.1, "embedding_multiplier": 12.0, "residual_multiplier": 0.22, "logits_divisor": 6.0}
+GRANITE = replace(MIXTURE, **FAMILIES["granitemoe"].features | _GRANITE, kv_heads=1, experts_per_token=3)
 IDS = np.random.default_rng(0).integers(97, size=290).astype(np.int32)
 
 
@@ -129,12 +131,27 @@ def test_an_id_outside_the_vocabulary_never_reaches_a_kernel():
                 call()
 
 
-def test_decoding_stays_right_while_the_number_of_sequences_keeps_changing():
-    model = build(MIXTURE)
-    expected = np.array(model.logits(IDS[:1]))[0]
+@pytest.mark.parametrize("config", [MIXTURE, GRANITE])
+def test_decoding_stays_right_while_sequences_join_leave_and_change_places(backend, config):
+    model, random = build(config), np.random.default_rng(2)
+    texts = [IDS[start : start + 70] for start in range(0, 110, 10)]
+    expected, caches = [np.array(model.logits(text)) for text in texts], [model.new_cache() for _ in texts]
     for count in [*range(1, 12), 11, 1, 6]:
-        logits = model.extend([model.new_cache() for _ in range(count)], mx.array(IDS[[0] * count]), [1] * count)
-        assert_close(logits, [expected] * count, 2e-5)
+        chosen = random.permutation(len(texts))[:count]
+        for first_takes in 1, 1, 2, 1:  # the second step replays the first, and the third reads a prompt beside it
+            counts = [first_takes] + [1] * (count - 1)
+            ids = np.concatenate([texts[i][caches[i].length :][:n] for i, n in zip(chosen, counts, strict=True)])
+            logits = model.extend([caches[i] for i in chosen], mx.array(ids), counts)
+            assert_close(logits, [expected[i][caches[i].length - 1] for i in chosen], 2e-5)
+
+
+def test_decoding_goes_on_across_the_growth_of_a_cache(backend):
+    model = build(MIXTURE)
+    expected, caches = np.array(model.logits(IDS[:260])), [model.new_cache(), model.new_cache()]
+    model.extend(caches, mx.array(np.r_[IDS[:253], IDS[:3]]), [253, 3])
+    for step in range(6):
+        positions = [253 + step, 3 + step]
+        assert_close(model.extend(caches, mx.array(IDS[positions]), [1, 1]), expected[positions], 2e-5)
 
 
 @pytest.mark.parametrize("dtype", ["f16", "bf16", "q8", "q4"])

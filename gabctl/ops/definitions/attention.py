@@ -1,18 +1,17 @@
 """Causal attention with RoPE, from its input projections to its output."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import mlx.core as mx
 
 from gabctl.ops.arguments import AttentionWeights, Cache, Continuations, Dropout, Rope, Rows, Sequences
-from gabctl.ops.backend import operation
+from gabctl.ops.backend import current_device, operation
 from gabctl.ops.definitions.dropout import drop
-from gabctl.ops.definitions.linear import COMPUTE, as_array, project
+from gabctl.ops.definitions.kv_cache import Layers, Row, Stack, stack_of
+from gabctl.ops.definitions.linear import as_array, compute_dtype, project
 from gabctl.ops.weights import Precision
-
-_GROWTH = 256  # a cache grows by this many positions, so that a GPU meets few distinct shapes
 
 
 @operation
@@ -27,24 +26,23 @@ def attention(
     dropout: Dropout | None = None,
 ) -> mx.array:
     """`residual` plus attention over x [tokens, dim]. Caches take the new keys and values, but keep their length."""
-    x = x.astype(COMPUTE[precision])
+    x = x.astype(compute_dtype(precision))
     qkv = [project(x, weight) for weight in (weights.query, weights.key, weights.value)]
     if weights.qkv_biases:
         qkv = [(part + as_array(bias)).astype(x.dtype) for part, bias in zip(qkv, weights.qkv_biases, strict=True)]
     if isinstance(sequences, Rows):
         mixed = _attend_rows(qkv, weights, sequences, dropout and dropout.at(0))
+    elif isinstance(sequences, _Decoding):
+        mixed = _attend_stacked(qkv, weights, sequences, layer)
     else:
-        spans = zip(sequences.caches, sequences.counts, accumulate(sequences.counts), strict=True)
-        mixed = mx.concatenate(
-            [_attend_cached([part[end - n : end] for part in qkv], weights, cache, layer) for cache, n, end in spans]
-        )
+        mixed = _attend_cached(qkv, weights, sequences, layer)
     out = project(mixed, weights.output)
     if weights.output_bias is not None:
         out = out + as_array(weights.output_bias)
     return residual + drop(out, dropout and dropout.at(1))
 
 
-def _split_heads(qkv: list[mx.array], weights: AttentionWeights, rows: int, offset: int) -> list[mx.array]:
+def _split_heads(qkv: list[mx.array], weights: AttentionWeights, rows: int, offset: int | mx.array) -> list[mx.array]:
     """Queries, keys and values as [rows, heads, length, head size], the first two rotated by their position."""
     q, k, v = (part.reshape(rows, part.shape[0] // rows, -1, weights.head_dim) for part in qkv)
     if norms := weights.norms:
@@ -56,7 +54,7 @@ def _split_heads(qkv: list[mx.array], weights: AttentionWeights, rows: int, offs
     return [_rotate(q, weights.rope, offset), _rotate(k, weights.rope, offset), v]
 
 
-def _rotate(x: mx.array, rope: Rope, offset: int) -> mx.array:
+def _rotate(x: mx.array, rope: Rope, offset: int | mx.array) -> mx.array:
     size = x.shape[-1]
     base, periods = (None, mx.array(rope.periods(size), mx.float32)) if rope.scaling else (rope.theta, None)
     return mx.fast.rope(x, size, traditional=rope.interleaved, base=base, scale=1.0, offset=offset, freqs=periods)
@@ -86,30 +84,66 @@ def _attend_rows(qkv: list[mx.array], weights: AttentionWeights, rows: Rows, dro
     return _join_heads(drop(mx.softmax(scores, axis=-1, precise=True), dropout) @ v)
 
 
-def _attend_cached(qkv: list[mx.array], weights: AttentionWeights, cache: Cache, layer: int) -> mx.array:
-    q, *fresh = _split_heads(qkv, weights, 1, cache.length)
-    end = cache.length + q.shape[2]
-    if cache.memory is None:
-        shape = 1, cache.kv_heads, 0, cache.head_dim
-        cache.memory = [[mx.zeros(shape, q.dtype) for _ in fresh] for _ in range(cache.layers)]
-    held = cache.memory[layer]
-    for side, new in enumerate(fresh):
-        if (missing := end - held[side].shape[2]) > 0:
-            held[side] = mx.pad(held[side], [(0, 0), (0, 0), (0, missing + -end % _GROWTH), (0, 0)])
-        held[side][:, :, cache.length : end] = new
-    k, v = (side[:, :, :end] for side in held)
-    mask = "causal" if q.shape[2] > 1 else None
-    return _join_heads(mx.fast.scaled_dot_product_attention(q, k, v, scale=_scale(weights), mask=mask))
+def _attend_cached(qkv: list[mx.array], weights: AttentionWeights, sequences: Continuations, layer: int) -> mx.array:
+    """Any number of new tokens for each sequence. All writes come before any read, so that they are made in place."""
+    queries = []
+    for cache, count, last in zip(sequences.caches, sequences.counts, accumulate(sequences.counts), strict=True):
+        q, *fresh = _split_heads([part[last - count : last] for part in qkv], weights, 1, cache.length)
+        stack, row = cache.memory or Row(Stack([cache], q.dtype), 0)
+        stack.reserve(cache.length + count)
+        for held, new in zip(stack.layers[layer], fresh, strict=True):
+            held[row : row + 1, :, cache.length : cache.length + count] = new
+        queries.append(q)
+    mixed = []
+    for cache, q in zip(sequences.caches, queries, strict=True):
+        stack, row = cache.memory
+        k, v = (held[row : row + 1, :, : cache.length + q.shape[2]] for held in stack.layers[layer])
+        mask = "causal" if q.shape[2] > 1 else None
+        mixed.append(_join_heads(mx.fast.scaled_dot_product_attention(q, k, v, scale=_scale(weights), mask=mask)))
+    return mx.concatenate(mixed)
+
+
+@dataclass(frozen=True)
+class _Decoding(Continuations):
+    """One new token for each row of a stack. The lengths are an array, so that every step is the same graph."""
+
+    layers: Layers
+    lengths: mx.array
+    visible: mx.array
+
+
+def _attend_stacked(qkv: list[mx.array], weights: AttentionWeights, step: _Decoding, layer: int) -> mx.array:
+    rows = len(step.lengths)
+    q, *fresh = _split_heads(qkv, weights, rows, step.lengths)
+    for held, new in zip(step.layers[layer], fresh, strict=True):
+        held[mx.arange(rows), :, step.lengths] = new.squeeze(2)
+    k, v = step.layers[layer]
+    return _join_heads(mx.fast.scaled_dot_product_attention(q, k, v, scale=_scale(weights), mask=step.visible))
 
 
 @operation
 def copy_cache(cache: Cache, length: int) -> Cache:
     """An independent cache that holds the first `length` tokens of this one."""
-    memory = cache.memory and [[mx.array(side) for side in held] for held in cache.memory]
-    return replace(cache, length=length, memory=memory)
+    copied = replace(cache, length=length)
+    Stack([copied], compute_dtype(cache.precision))
+    return copied
 
 
 @operation
 def decoder(step: Callable[[mx.array, Continuations], mx.array]) -> Callable[[mx.array, Continuations], mx.array]:
     """Prepare a forward pass that is called again and again with one new token for each sequence."""
-    return step
+
+    def run(ids: mx.array, lengths: mx.array, layers: Layers) -> tuple[mx.array, Layers]:
+        visible = mx.arange(layers[0][0].shape[2]) <= lengths[:, None, None, None]
+        return step(ids, _Decoding((), (), layers, lengths, visible)), layers
+
+    prepared = mx.compile(run) if current_device() == "gpu" else run  # on a CPU it would call a C++ compiler
+
+    def decode(ids: mx.array, sequences: Continuations) -> mx.array:
+        lengths = [cache.length for cache in sequences.caches]
+        stack = stack_of(sequences.caches, compute_dtype(sequences.caches[0].precision))
+        stack.reserve(max(lengths) + 1)
+        logits, stack.layers = prepared(ids, mx.array(lengths), stack.layers)
+        return logits
+
+    return decode

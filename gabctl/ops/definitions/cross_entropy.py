@@ -2,17 +2,18 @@
 
 import mlx.core as mx
 
-from gabctl.ops.backend import operation
-from gabctl.ops.definitions.linear import linear
+from gabctl.ops.backend import current_device, operation
+from gabctl.ops.definitions.linear import compute_dtype, project
 from gabctl.ops.weights import Precision, Weight
 
 
 @operation
 def logprobs(x: mx.array, weight: Weight, targets: mx.array, precision: Precision) -> mx.array:
     """Each target's log-probability, or 0 where it is not scored. An objective may do anything with them."""
-    logits = linear(x, weight, precision)
-    chosen = mx.take_along_axis(logits, mx.maximum(targets, 0)[:, None], axis=-1)[:, 0]
-    return mx.where(targets >= 0, chosen - mx.logsumexp(logits, axis=-1), 0)
+    logits = project(x.astype(compute_dtype(precision)), weight)
+    if current_device() == "cpu":  # only the GPUs' fused kernel sums bf16 logits in float32
+        logits = logits.astype(mx.float32)
+    return mx.where(targets >= 0, -mx.fast.cross_entropy(logits, mx.maximum(targets, 0)), 0)
 
 
 @operation

@@ -8,17 +8,18 @@ from mlx import nn
 from gabctl.ops.arguments import Dropout, FeedForwardWeights, Routing, RoutingStats, expert_capacity
 from gabctl.ops.backend import operation
 from gabctl.ops.definitions.dropout import drop
-from gabctl.ops.definitions.linear import COMPUTE, as_array, project
-from gabctl.ops.weights import Precision, Weight
+from gabctl.ops.definitions.linear import as_array, compute_dtype, project
+from gabctl.ops.weights import Precision, Weight, shape_of
 
 _SORT_FROM = 64  # with fewer assignments than this, sorting them by expert costs more than it saves
+_PAD_UP_TO = 2.0  # the largest capacity factor at which padding each expert's rows beats sorting them
 
 
 def _expert(x: mx.array, weights: FeedForwardWeights, experts: mx.array | None, in_order: bool) -> mx.array:
     hidden = project(x, weights.up, experts, in_order)
     if weights.bias is not None:
         bias = as_array(weights.bias)  # added in float32, because its gradient is a sum that would stall in bf16
-        hidden = (hidden + (bias if experts is None else bias[experts][:, None])).astype(x.dtype)
+        hidden = (hidden + (bias if experts is None else bias[experts])[..., None, :]).astype(x.dtype)
     # MLX's GELU is the erf one. Both activations are fused, even in a pass that is not compiled.
     gate = None if weights.gate is None else project(x, weights.gate, experts, in_order)
     hidden = nn.gelu(hidden) if gate is None else hidden * nn.silu(gate)
@@ -35,13 +36,16 @@ def feed_forward(
     dropout: Dropout | None = None,
 ) -> mx.array:
     """`residual` plus one expert's output for x [tokens, dim]."""
-    return residual + drop(_expert(x.astype(COMPUTE[precision]), weights, None, False), dropout)
+    return residual + drop(_expert(x.astype(compute_dtype(precision)), weights, None, False), dropout)
 
 
 class _Routes(NamedTuple):
-    experts: mx.array  # [tokens, choices], the likeliest first
-    shares: mx.array  # [tokens, choices]: what each expert's output is multiplied by
-    stats: RoutingStats | None
+    """Every array is `[choices, tokens]`, with each token's likeliest expert first."""
+
+    experts: mx.array
+    shares: mx.array  # what the expert's output is multiplied by
+    stats: RoutingStats | None = None
+    ranks: mx.array | None = None  # under a capacity: its row among the expert's, or -1 if it is dropped
 
 
 def _route(x: mx.array, router: Weight, choices: int, normalize: bool, routing: Routing | None) -> _Routes:
@@ -51,22 +55,63 @@ def _route(x: mx.array, router: Weight, choices: int, normalize: bool, routing: 
         shares = mx.softmax(mx.take_along_axis(logits, experts, axis=-1), axis=-1)
     else:
         shares = mx.take_along_axis(mx.softmax(logits, axis=-1), experts, axis=-1)
+    experts, shares = experts.T, shares.T
     if routing is None:
-        return _Routes(experts, shares, None)
+        return _Routes(experts, shares)
 
     tokens, count = logits.shape
-    real = (mx.ones(tokens) if routing.real is None else routing.real.astype(mx.float32))[:, None]
+    real = mx.ones(tokens, mx.bool_) if routing.real is None else routing.real
     total = mx.maximum(real.sum(), 1)
     # First choices go in before second ones, so a full expert drops the weaker assignments.
-    assigned = ((experts.T[..., None] == mx.arange(count)) * real).reshape(-1, count)
-    kept = real
-    if routing.capacity_factor:
-        rank = (mx.cumsum(assigned, axis=0) * assigned).sum(axis=-1).reshape(choices, tokens).T
-        kept = real * (rank <= expert_capacity(routing.capacity_factor, choices * total.astype(mx.int64), count))
-    load = assigned.sum(axis=0) / (choices * total)
-    balance = count * (load * (mx.softmax(logits, axis=-1) * real).sum(axis=0)).sum() / total
-    z = (mx.logsumexp(logits, axis=-1, keepdims=True).square() * real).sum() / total
-    return _Routes(experts, shares * kept, RoutingStats(balance, z, load))
+    assigned = ((experts == mx.arange(count)[:, None, None]) & real).reshape(count, -1).astype(mx.int32)
+    running = mx.cumsum(assigned, axis=-1)
+    load = running[:, -1] / (choices * total)
+    balance = count * (load * (mx.softmax(logits, axis=-1) * real[:, None]).sum(axis=0)).sum() / total
+    z = (mx.logsumexp(logits, axis=-1).square() * real).sum() / total
+    stats = RoutingStats(balance, z, load)
+    if not routing.capacity_factor:
+        return _Routes(experts, shares * real, stats)
+    ranks = mx.take_along_axis(running, experts.reshape(1, -1), axis=0).reshape(experts.shape) - 1
+    kept = real & (ranks < expert_capacity(routing.capacity_factor, choices * total.astype(mx.int64), count))
+    return _Routes(experts, shares * kept, stats, mx.where(kept, ranks, -1))
+
+
+def _take(x: mx.array, rows: mx.array, takers: mx.array) -> mx.array:
+    """`x[rows]`, where column i of `takers` lists the results that row i goes to, padded with -1.
+
+    Knowing them makes the gradient a gather too. MLX's own is a scatter, slow and different on every run.
+    """
+
+    @mx.custom_function
+    def take(x: mx.array, rows: mx.array, takers: mx.array) -> mx.array:
+        return x[rows]
+
+    @take.vjp
+    def _(primals: tuple[mx.array, ...], cotangent: mx.array, _: mx.array) -> tuple[mx.array, ...]:
+        _, rows, takers = primals
+        parts = [mx.where(taker[:, None] >= 0, cotangent[taker], 0) for taker in takers]
+        return sum(parts[1:], parts[0]), mx.zeros_like(rows), mx.zeros_like(takers)
+
+    return take(x, mx.stop_gradient(rows), mx.stop_gradient(takers))
+
+
+def _run_padded(x: mx.array, weights: FeedForwardWeights, routes: _Routes, count: int, capacity: int) -> mx.array:
+    """Give every expert `capacity` rows, so that all of them are one ordinary batched product."""
+    assert routes.ranks is not None
+    slots = mx.stop_gradient(mx.where(routes.ranks >= 0, routes.experts.astype(mx.int32) * capacity + routes.ranks, -1))
+    filled_by = mx.full(count * capacity + 1, -1)  # the last entry takes what is dropped
+    filled_by[slots.flatten()] = mx.arange(slots.size)
+    filled_by = filled_by[:-1]
+    rows = _take(x, filled_by % len(x), slots).reshape(count, capacity, -1)
+    return _take(_expert(rows, weights, None, False).flatten(0, 1), slots.flatten(), filled_by[None])
+
+
+def _run_sorted(x: mx.array, weights: FeedForwardWeights, experts: mx.array) -> mx.array:
+    order = mx.stop_gradient(mx.argsort(experts.flatten()).astype(mx.int32))
+    slots = mx.zeros_like(order)
+    slots[order] = mx.arange(order.size)
+    rows = _take(x, order % len(x), slots.reshape(experts.shape))
+    return _take(_expert(rows[:, None], weights, experts.flatten()[order], True).squeeze(1), slots, order[None])
 
 
 @operation
@@ -85,12 +130,14 @@ def mixture(
 
     An expert's output is weighted by its probability among the chosen ones or, without `normalize`, among all.
     """
-    routes = _route(x, router, choices, normalize, routing)
-    x, experts = x.astype(COMPUTE[precision])[:, None], routes.experts.flatten()
-    if experts.size < _SORT_FROM:
-        outputs = _expert(mx.repeat(x, choices, axis=0), weights, experts, False)
+    routes, count = _route(x, router, choices, normalize, routing), shape_of(router)[0]
+    x = x.astype(compute_dtype(precision))
+    if routing and 0 < routing.capacity_factor <= _PAD_UP_TO:
+        capacity = expert_capacity(routing.capacity_factor, routes.experts.size, count)
+        outputs = _run_padded(x, weights, routes, count, capacity + -capacity % 8)
+    elif routes.experts.size >= _SORT_FROM:
+        outputs = _run_sorted(x, weights, routes.experts)
     else:
-        order = mx.stop_gradient(mx.argsort(experts))
-        outputs = _expert(x[order // choices], weights, experts[order], True)[mx.stop_gradient(mx.argsort(order))]
-    mixed = (outputs.reshape(*routes.shares.shape, -1) * routes.shares[..., None]).sum(axis=1)
-    return residual + mixed, routes.stats
+        outputs = _expert(x[:, None], weights, routes.experts, False)
+    outputs = outputs.reshape(choices, *x.shape)
+    return residual + (outputs * routes.shares[..., None]).sum(axis=0), routes.stats

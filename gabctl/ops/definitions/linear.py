@@ -1,5 +1,6 @@
 """Placing weights, looking up their rows and multiplying by them."""
 
+import os
 from dataclasses import replace
 
 import mlx.core as mx
@@ -8,7 +9,18 @@ import numpy as np
 from gabctl.ops.backend import current_device, operation
 from gabctl.ops.weights import GROUP, Adapted, Precision, Quantized, Stored, Weight, to_mlx
 
-COMPUTE = {"f32": mx.float32, "bf16": mx.bfloat16}
+_TF32 = "MLX_ENABLE_TF32"
+
+
+def compute_dtype(precision: Precision) -> mx.Dtype:
+    """The type that products take, with an NVIDIA card set up for it.
+
+    TF32 rounds float32 products to 10 bits, so float32 work switches it off. bf16 work needs it on, because MLX takes
+    it as leave to use tensor cores for the experts at all. MLX reads the switch as it evaluates a graph.
+    """
+    if _TF32 not in os.environ:
+        mx.config.update(_TF32, int(precision == "bf16"))
+    return mx.bfloat16 if precision == "bf16" else mx.float32
 
 
 def as_array(weight: Weight) -> mx.array:
@@ -39,6 +51,8 @@ def place(weight: Stored) -> Weight:
 @operation
 def embed(table: Weight, ids: mx.array) -> mx.array:
     """The table's rows, in float32. The caller keeps `ids` in range."""
+    if isinstance(table, Adapted):
+        return embed(table.base, ids) + embed(table.expand, ids) @ as_array(table.reduce)
     if isinstance(table, Quantized):
         scales, biases = (side[ids].astype(mx.float32) for side in (table.scales, table.biases))
         return mx.dequantize(table.codes[ids], scales, biases, GROUP, table.bits)[:, : table.columns]
@@ -46,7 +60,10 @@ def embed(table: Weight, ids: mx.array) -> mx.array:
 
 
 def project(x: mx.array, weight: Weight, experts: mx.array | None = None, in_order: bool = False) -> mx.array:
-    """`x @ weight.T` in x's precision. With `experts`, x is [rows, 1, in] and each row has its own expert."""
+    """`x @ weight.T` in x's precision. With `experts`, x is [rows, 1, in] and each row has its own expert.
+
+    Without them, stacked weights take a stack of inputs, `[experts, rows, in]`.
+    """
     if isinstance(weight, Adapted):
         low_rank = project(project(x, weight.reduce, experts, in_order), weight.expand, experts, in_order)
         return project(x, weight.base, experts, in_order) + low_rank
@@ -69,11 +86,11 @@ def project(x: mx.array, weight: Weight, experts: mx.array | None = None, in_ord
 @operation
 def linear(x: mx.array, weight: Weight, precision: Precision) -> mx.array:
     """`x @ weight.T`, multiplied in `precision` and returned in float32."""
-    return project(x.astype(COMPUTE[precision]), weight).astype(mx.float32)
+    return project(x.astype(compute_dtype(precision)), weight).astype(mx.float32)
 
 
 @operation
 def matmul(a: mx.array, b: mx.array, precision: Precision, *, flip_a: bool = False, flip_b: bool = False) -> mx.array:
     """`a @ b` for stacks of float32 matrices, either of them transposed first. It has no gradient."""
     a, b = (m.swapaxes(-1, -2) if flip else m for m, flip in ((a, flip_a), (b, flip_b)))
-    return mx.stop_gradient(a.astype(COMPUTE[precision]) @ b.astype(COMPUTE[precision])).astype(mx.float32)
+    return mx.stop_gradient(a.astype(compute_dtype(precision)) @ b.astype(compute_dtype(precision))).astype(mx.float32)

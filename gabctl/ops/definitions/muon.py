@@ -8,6 +8,7 @@ import mlx.core as mx
 from gabctl.ops.arguments import Tree
 from gabctl.ops.backend import operation
 from gabctl.ops.definitions.linear import matmul
+from gabctl.ops.definitions.training import cleared
 from gabctl.ops.weights import Precision
 
 # Each round maps a singular value x to ax + bx³ + cx⁵, the closest such curve to 1 over what the round before
@@ -51,4 +52,4 @@ def muon(weights: Tree, gradients: Tree, momenta: Tree, step: MuonStep) -> tuple
         if name in step.due:
             direction = orthogonalized(step.momentum * momenta[name] + gradient, step.precision)  # Nesterov's
             weights[name] = step.decay * weight - step.size * max(weight.shape[-2:]) ** 0.5 * direction
-    return weights, {name: mx.zeros_like(weight) for name, weight in weights.items()}, momenta
+    return weights, cleared(weights), momenta

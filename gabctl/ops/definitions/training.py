@@ -40,7 +40,15 @@ def accumulator(objective: Objective) -> Callable[..., tuple[Tree, Tree]]:
 
 @operation
 def squared_norm(tree: Tree) -> float:
-    return float(mx.stack([array.square().sum() for array in tree.values()]).sum())
+    """Row by row as dot products, which read each array once and store no squares."""
+    rows = (array.reshape(-1, 1, array.shape[-1]) for array in tree.values())
+    return float(mx.concatenate([row @ row.swapaxes(1, 2) for row in rows]).sum())
+
+
+def cleared(tree: Tree) -> Tree:
+    """Zeros of the same shapes that take no memory."""
+    zero = mx.array(0.0)
+    return {name: mx.broadcast_to(zero, array.shape) for name, array in tree.items()}
 
 
 @mx.compile
@@ -62,4 +70,4 @@ def adamw(weights: Tree, gradients: Tree, first: Tree, second: Tree, step: AdamW
         name: _adamw(weights[name], gradients[name], first[name], second[name], *coefficients) for name in weights
     }
     weights, first, second = ({name: new[index] for name, new in updated.items()} for index in range(3))
-    return weights, {name: mx.zeros_like(weight) for name, weight in weights.items()}, first, second
+    return weights, cleared(weights), first, second
