@@ -42,7 +42,10 @@ def rows() -> list[Row]:
             "gpu-train",
             [Figure("Train Gab 1B on the GPU", "tokens/s", 1)],
             Contender("gabctl", partial(training, *step)),
-            peers.pytorch_both_ways("bf16", "training", *step),
+            [
+                *peers.pytorch_both_ways("bf16", "training", *step),
+                peers.pytorch("PyTorch bf16 compiled, batched experts", "training", *step, True, True),
+            ],
             in_turn=True,
         ),
         Row(

@@ -7,9 +7,9 @@ import torch
 
 from benchmarks.harness import Measure, seconds
 from benchmarks.models import random_ids, random_weights
-from gabctl import threads
+from gabctl import ops, threads
 from gabctl.formats.transformers.configuration_gab import GabConfig
-from gabctl.formats.transformers.modeling_gab import GabForCausalLM
+from gabctl.formats.transformers.modeling_gab import GabForCausalLM, GabMixture
 from gabctl.model import ModelConfig, family_of
 
 
@@ -45,10 +45,46 @@ def build(
     return model
 
 
-def _random_model(config: ModelConfig, dtype: torch.dtype, device: str, compiled: bool) -> GabForCausalLM:
+class _BatchedMixture(torch.nn.Module):
+    """The exported mixture as one would write it to train on a GPU: fixed shapes, and one product for all experts."""
+
+    def __init__(self, mixture: GabMixture) -> None:
+        super().__init__()
+        self.config, self.router = mixture.config, mixture.router
+        self.up, self.bias, self.down = (
+            torch.nn.Parameter(torch.stack([expert.get_parameter(name).detach() for expert in mixture.experts]))
+            for name in ("up_proj.weight", "up_bias", "down_proj.weight")
+        )
+
+    def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        config, count, tokens = self.config, self.config.num_experts, len(x)
+        with torch.autocast(x.device.type, enabled=False):
+            logits = self.router(x.float())
+        best, chosen = logits.topk(config.num_experts_per_tok)
+        shares, chosen = best.softmax(-1).T, chosen.T.flatten()
+        capacity = ops.expert_capacity(config.capacity_factor, len(chosen), count)
+        running = (chosen == torch.arange(count, device=x.device)[:, None]).cumsum(-1)
+        ranks = running.gather(0, chosen[None])[0] - 1
+        slots = torch.where(ranks < capacity, chosen * capacity + ranks, count * capacity)
+        sources = slots.new_zeros(count * capacity + 1).scatter(0, slots, torch.arange(len(slots), device=x.device))
+        rows = x[sources[:-1] % tokens].view(count, capacity, -1)
+        hidden = torch.nn.functional.gelu(rows @ self.up.mT + self.bias[:, None])
+        outputs = (hidden @ self.down.mT).flatten(0, 1)[slots % (count * capacity)].view(*shares.shape, -1)
+        mixed = (outputs * (shares * (ranks < capacity).view_as(shares))[..., None]).sum(0)
+        balance = count * (running[:, -1] / len(chosen) * logits.softmax(-1).mean(0)).sum()
+        z = logits.logsumexp(-1).square().mean()
+        return mixed, config.router_aux_loss_coef * balance + config.router_z_loss_coef * z
+
+
+def _random_model(
+    config: ModelConfig, dtype: torch.dtype, device: str, compiled: bool, batched: bool = False
+) -> GabForCausalLM:
     torch.set_num_threads(threads.count())
     torch.set_float32_matmul_precision("highest" if device == "cpu" else "high")
     model = build(config, random_weights(config), dtype, _device(device))
+    if batched:
+        for block in model.model.layers:
+            block.mlp = _BatchedMixture(block.mlp)
     if compiled:
         # Block by block, one graph serves every layer, and the break at the experts' loop costs nothing else.
         for block in model.model.layers:
@@ -72,9 +108,16 @@ def _loss(model: GabForCausalLM, ids: np.ndarray) -> torch.Tensor:
 
 
 def training(
-    config: ModelConfig, rows: int, length: int, steps: int, device: str, precision: str, compiled: bool
+    config: ModelConfig,
+    rows: int,
+    length: int,
+    steps: int,
+    device: str,
+    precision: str,
+    compiled: bool,
+    batched: bool = False,
 ) -> Measure:
-    model = _random_model(config, torch.float32, device, compiled).train()
+    model = _random_model(config, torch.float32, device, compiled, batched).train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, weight_decay=0.01, fused=True)
     batches = random_ids(config, rows, length + 1)
 
