@@ -33,7 +33,8 @@ _DOCUMENT_CHARACTERS = 4000  # about the mean of Cosmopedia and SmolTalk
 _CODE_BYTES = 50_000_000
 
 
-def _package_texts(package: str, pattern: str) -> Iterator[str]:
+def package_texts(package: str, pattern: str) -> Iterator[str]:
+    TEXT.mkdir(parents=True, exist_ok=True)
     try:
         if not any(TEXT.glob(f"{package}_*.deb")):
             subprocess.run(["apt-get", "download", "-qq", package], cwd=TEXT, check=True)
@@ -60,7 +61,7 @@ def _lines(language: str) -> Iterator[str]:
             for word in document.split():
                 yield word + chr(chance.randrange(0x1F300, 0x1F650)) * chance.randrange(2) + " "
     else:
-        texts = (text for package in _PACKAGES[language].items() for text in _package_texts(*package))
+        texts = (text for package in _PACKAGES[language].items() for text in package_texts(*package))
         lines = (line for text in texts for line in text.splitlines(keepends=True))
         # Manual pages are much markup and boilerplate. Keep the lines that are mostly in the language, once each.
         native = (line for line in lines if len(line.encode()) > 1.5 * len(line))
