@@ -18,10 +18,10 @@ import numpy as np
 from benchmarks.corpora import TEXT, text_file
 from benchmarks.harness import CACHE, GABCTL, run_command
 from gabctl.model import ModelConfig, count_parameters
-from gabctl.train.curves import read_curves
+from gabctl.runs.curves import read_curves
+from gabctl.runs.folder import Run
 from gabctl.train.recipe import Tables, built_in, overlay, read_tables, to_recipe, to_toml
-from gabctl.train.run import Run
-from gabctl.train.sizing import fast_tables, shape
+from gabctl.train.recipe.sizing import fast_tables, shape
 
 FOLDER = CACHE / "recipes"
 VOCAB, TOKENS_PER_STEP, STEPS = 4096, 2048, 300
@@ -58,7 +58,7 @@ class Trial(NamedTuple):
         shutil.rmtree(self.folder, ignore_errors=True)
         recipe.write_text(self.recipe, "utf-8")
         run_command(*GABCTL, "pretrain", recipe, "-o", self.folder, *flags)
-        shutil.rmtree(Run(self.folder).checkpoints)
+        shutil.rmtree(Run(self.folder).checkpoint_folder)
 
     def end(self, measure: str) -> tuple[float, float]:
         """The run's tokens or seconds, and its last held-out loss."""

@@ -36,7 +36,7 @@ def training(config: ModelConfig, rows: int, length: int, steps: int, device: op
     def step() -> None:
         ids = next(batches)
         result = trainer.step([Batch(mx.array(ids[:, :-1]), mx.array(ids[:, 1:]))], lr=1e-5)
-        if not (result and result.applied) or (result.routing and result.routing.dropped > 0.05):
+        if not (result and result.applied) or result.metrics.get("dropped", 0) > 0.05:
             raise RuntimeError(f"this step skipped work, so its time means nothing: {result}")
 
     def measure() -> tuple[float, float]:
