@@ -7,7 +7,7 @@ from pathlib import Path
 
 from gabctl import ops
 from gabctl.errors import InputError
-from gabctl.files import check_output
+from gabctl.files import check_link, check_output, remove_abandoned
 from gabctl.formats.families import NoConfigError
 from gabctl.formats.memory_maps import ProgressBar, no_progress, same_bits
 from gabctl.formats.model_file import Format, ModelFile, RouterPlace, StoredModel, WriteOptions
@@ -63,6 +63,7 @@ def convert(
     """Write `source` as `target`, whole or not at all. `router` is where a flat destination gets its routers."""
     assert target.write is not None
     dtype, files = target.admit(source, dtype), target.outputs(destination)
+    check_link(destination)
     is_folder = destination not in files
     if is_folder and destination.exists() and not destination.is_dir():
         raise InputError(f"{destination} is a file, and --to {target.name} writes a folder. Choose another output.")
@@ -74,6 +75,7 @@ def convert(
         if file.exists() and not target.owns(destination):
             raise InputError(f"{file} is not from a gabctl export, and would be replaced. Choose another output.")
 
+    remove_abandoned(files[0].parent)  # also if nothing turns out to need writing
     stored = replace(source.stored(), provenance=provenance_of(source))
     options = WriteOptions(dtype, router, progress)
     if not force and files[0].is_file() and _is_there(files[0], stored, options):
