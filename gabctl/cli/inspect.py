@@ -21,6 +21,7 @@ def _model_lines(model: dict[str, Any]) -> dict[str, Any]:
         return output.scaled(model[name], "B")
 
     experts = f"{model['experts']} experts of {model['hidden']:,}, {model['experts_per_token']} per token"
+    grouped = f", {model['kv_heads']} key-value heads" if model["kv_heads"] != model["heads"] else ""
     known = model["vocabulary_size"]
     vocabulary = f"with a vocabulary of {known:,} ({model['vocabulary_fingerprint']})" if known else "no vocabulary"
     others = {dtype: amount for dtype, amount in model["memory_bytes_by_dtype"].items() if dtype != model["dtype"]}
@@ -28,10 +29,14 @@ def _model_lines(model: dict[str, Any]) -> dict[str, Any]:
         "model": model["path"],
         "format": model["format"] + (f", routers {model['router']} their experts" if model["router"] else ""),
         "family": model["family"],
-        "shape": f"{model['layers']} blocks, width {model['dim']:,}, {model['heads']} heads of {model['head_dim']}",
+        "base_model": model["base_model"],
+        "licence": model["license"],
+        "shape": f"{model['layers']} layers, hidden size {model['dim']:,}",
+        "attention": f"{model['heads']} heads of {model['head_dim']}{grouped}",
         "feed-forward": experts if model["experts"] else f"dense, {model['hidden']:,}",
         "context": model["context"],
         "ids": f"{model['vocab']:,}, {vocabulary}",
+        "sampling": ", ".join(f"{name} {value}" for name, value in model["sampling"].items()) or None,
         "precision": model["dtype"],
         "parameters": model["parameters"],
         "active_parameters": model["active_parameters"],

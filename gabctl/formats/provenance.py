@@ -1,8 +1,11 @@
 """How a model was trained, for its card and for `inspect`."""
 
 import re
+import tomllib
+from contextlib import suppress
 
 from gabctl.formats.model_file import ModelFile, Provenance
+from gabctl.model import FAMILIES, ModelConfig, family_of
 from gabctl.runs.folder import recipe_text, run_of, scores
 
 _ABSOLUTE_FOLDERS = re.compile(r'(?<=")/(?:[^"\\\n]|\\.)*/')
@@ -18,3 +21,12 @@ def provenance_of(file: ModelFile) -> Provenance:
 
 def tuned_to_chat(file: ModelFile) -> bool | None:
     return file.provenance.tuned_to_chat
+
+
+def named_family(config: ModelConfig, provenance: Provenance) -> str:
+    """The family that the model's recipe named, where several can express its config."""
+    with suppress(tomllib.TOMLDecodeError, RecursionError):
+        match tomllib.loads(provenance.recipe):
+            case {"model": {"family": str(name)}} if name in FAMILIES and not FAMILIES[name].objection(config):
+                return name
+    return family_of(config)

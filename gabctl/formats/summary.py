@@ -1,11 +1,12 @@
 """What `inspect` says of a model, from its header alone."""
 
-from typing import Any
+from typing import Any, get_args
 
+from gabctl import ops
 from gabctl.formats.model_file import ModelFile
-from gabctl.formats.provenance import provenance_of
+from gabctl.formats.provenance import named_family, provenance_of
 from gabctl.formats.safetensors.model import layouts
-from gabctl.model import ModelConfig, count_parameters, family_of, tensors
+from gabctl.model import ModelConfig, count_parameters, tensors
 
 
 def weight_bytes(config: ModelConfig, dtype: str) -> int:
@@ -18,20 +19,24 @@ def weight_bytes(config: ModelConfig, dtype: str) -> int:
 
 def cache_bytes(config: ModelConfig, dtype: str) -> int:
     """The keys and values of one full context. They are 16-bit unless the weights are float32."""
-    return 2 * config.layers * config.context * config.heads * config.head_dim * (4 if dtype == "f32" else 2)
+    return 2 * config.layers * config.context * config.kv_heads * config.head_dim * (4 if dtype == "f32" else 2)
 
 
 def describe_model(file: ModelFile) -> dict[str, Any]:
-    config, vocabulary, scores = file.config, file.vocabulary, provenance_of(file).scores
+    config, vocabulary, provenance = file.config, file.vocabulary, provenance_of(file)
     return {
         "kind": "model",
         "path": str(file.files[0]),
         "format": file.format,
         "router": file.router,
-        "family": family_of(config),
+        "family": named_family(config, provenance),
+        "base_model": file.origin and file.origin.name,
+        "license": file.origin and (file.origin.license_name or file.origin.license),
+        "sampling": dict(file.sampling),
         "layers": config.layers,
         "dim": config.dim,
         "heads": config.heads,
+        "kv_heads": config.kv_heads,
         "head_dim": config.head_dim,
         "hidden": config.hidden,
         "experts": config.experts,
@@ -47,7 +52,7 @@ def describe_model(file: ModelFile) -> dict[str, Any]:
         "cache_bytes": cache_bytes(config, file.dtype),
         "memory_bytes": weight_bytes(config, file.dtype) + cache_bytes(config, file.dtype),
         "memory_bytes_by_dtype": {
-            dtype: weight_bytes(config, dtype) + cache_bytes(config, dtype) for dtype in ("f32", "bf16", "q8", "q4")
+            dtype: weight_bytes(config, dtype) + cache_bytes(config, dtype) for dtype in get_args(ops.Dtype)
         },
-        **{name: scores.get(name) for name in ("step", "tokens", "val_loss")},
+        **{name: provenance.scores.get(name) for name in ("step", "tokens", "val_loss")},
     }

@@ -1,6 +1,6 @@
 """Models in safetensors: the published file, its shards, gabctl's own, and the author's `.checkpoint`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import msgspec
@@ -10,7 +10,7 @@ from gabctl import ops
 from gabctl.errors import InputError
 from gabctl.formats.families.gab import CHECKPOINT, CHECKPOINT_EMBEDDING
 from gabctl.formats.json_files import checked, parse_json, read_json
-from gabctl.formats.memory_maps import ProgressBar, no_progress
+from gabctl.formats.memory_maps import ProgressBar, no_progress, release
 from gabctl.formats.model_file import Format, ModelFile, RouterPlace, StoredModel, WriteOptions, cast_releasing, parts
 from gabctl.formats.model_record import parse_record, record_text
 from gabctl.formats.safetensors.tensor_file import Layout, read_tensors, stream_tensors
@@ -129,6 +129,21 @@ def file_arrays(stored: StoredModel, dtype: ops.Dtype | None) -> Iterator[tuple[
             yield name, part
 
 
+def _stacking(
+    arrays: Iterable[tuple[str, np.ndarray]], groups: Mapping[str, list[str]], planned: Mapping[str, Layout]
+) -> Iterator[tuple[str, np.ndarray]]:
+    """Each group's arrays as one, as soon as the last of them has come."""
+    group_of, waiting = {own: name for name, group in groups.items() for own in group}, dict[str, np.ndarray]()
+    for own, array in arrays:
+        name, waiting[own] = group_of[own], array
+        if all(member in waiting for member in groups[name]):
+            pieces = tuple(waiting.pop(member) for member in groups[name])
+            if len(pieces) > 1:
+                array = np.concatenate(pieces).reshape(planned[name].shape)
+                release(pieces)
+            yield name, array
+
+
 def write_safetensors(
     path: Path,
     stored: StoredModel,
@@ -137,16 +152,25 @@ def write_safetensors(
     sync: bool = True,
     progress: ProgressBar = no_progress,
     adjust: Callable[[str, np.ndarray], np.ndarray] = lambda name, array: array,
+    names: Mapping[str, list[str]] | None = None,
 ) -> None:
     """Write a model file that describes itself, with its matrices in `dtype` or as they are.
 
-    `adjust` may replace each array on its way out.
+    `adjust` may replace each array on its way out. `names` are the file's own for float tensors, each with the one
+    that it renames, or with the experts' matrices that it fuses.
     """
     planned: dict[str, Layout] = {}
     for name, part, wanted in parts(stored, dtype):
         planned |= layouts(name, tuple(part.shape), wanted or ops.dtype_of(part))
+    groups = {name: [name] for name in planned}
+    for name, group in (names or {}).items():
+        (rows, columns), kind = planned[group[0]]
+        for own in group:
+            del planned[own], groups[own]
+        shape = (stored.config.experts, rows * len(group) // stored.config.experts) if len(group) > 1 else (rows,)
+        planned[name], groups[name] = Layout((*shape, columns), kind), group
     metadata = {"format": "pt", RECORD_KEY: record_text(stored)}  # Transformers asks for the first
-    arrays = ((name, adjust(name, array)) for name, array in file_arrays(stored, dtype))
+    arrays = _stacking(((name, adjust(name, array)) for name, array in file_arrays(stored, dtype)), groups, planned)
     stream_tensors(path, planned, arrays, metadata, sync=sync, progress=progress, check=stored.check)
 
 

@@ -1,30 +1,39 @@
-"""A folder that Transformers loads with `trust_remote_code=True`, and that gabctl reads back."""
+"""A folder that Transformers loads, and that gabctl reads back.
+
+An open family loads as itself. Gab and WikiGPT bring their own code, and need `trust_remote_code=True`.
+"""
 
 import json
-import os
-import shutil
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from gabctl import ops
 from gabctl.errors import InputError
-from gabctl.formats.families import config_fields
+from gabctl.files import partial_output
+from gabctl.formats.families import OPEN_FAMILIES, config_fields
+from gabctl.formats.families.tensor_names import published_names
 from gabctl.formats.json_files import read_json
 from gabctl.formats.model_file import Format, ModelFile, StoredModel, WriteOptions
-from gabctl.formats.model_record import VERSION
+from gabctl.formats.provenance import named_family
 from gabctl.formats.safetensors.model import write_safetensors
 from gabctl.formats.transformers.card import model_card
-from gabctl.formats.transformers.tokenizer import pad_id, tokenizer_config, tokenizer_json
+from gabctl.formats.transformers.tokenizer import special_ids, tokenizer_files
 from gabctl.runs.folder import MODEL_FILE
-from gabctl.tokenizer import END_OF_TEXT
-from gabctl.tokenizer.markers import END
 
 _CODE = "configuration_gab.py", "modeling_gab.py", "tokenization_gab.py"
-_SETTINGS = "config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"
-_FILES = (*_CODE, *_SETTINGS, "vocab.json", "README.md", MODEL_FILE)
+_TOKENIZER = "tokenizer.json", "tokenizer_config.json", "vocab.json"
+_FILES = (MODEL_FILE, "config.json", "generation_config.json", "README.md", *_TOKENIZER, *_CODE)
 _MARK = "gabctl_export_version"
 _TORCH_DTYPES = {"f32": "float32", "bf16": "bfloat16", "f16": "float16"}
+_REMOTE_CLASSES = {
+    "architectures": ["GabForCausalLM"],
+    "auto_map": {
+        "AutoConfig": "configuration_gab.GabConfig",
+        "AutoModel": "modeling_gab.GabModel",
+        "AutoModelForCausalLM": "modeling_gab.GabForCausalLM",
+    },
+}
 
 
 def _is_export(folder: Path) -> bool:
@@ -44,60 +53,55 @@ def _admit(source: ModelFile, dtype: ops.Dtype | None) -> ops.Dtype | None:
     return dtype
 
 
-def _texts(stored: StoredModel, dtype: str, name: str) -> dict[str, str]:
-    vocabulary = stored.vocabulary
+def _sampling(stored: StoredModel) -> dict[str, Any]:
+    if stored.sampling.get("temperature") == 0:  # Transformers refuses that, and the settings of sampling without it
+        return {"do_sample": False, "repetition_penalty": stored.sampling.get("repetition_penalty")}
+    samples = stored.sampling.keys() - {"repetition_penalty"}
+    return {**stored.sampling, "do_sample": True if samples else None}
+
+
+def _texts(stored: StoredModel, family: str, dtype: str, name: str) -> dict[str, str]:
+    vocabulary, spelling = stored.vocabulary, OPEN_FAMILIES.get(family)
     assert vocabulary is not None
-    stops = [id for marker in (END, END_OF_TEXT) if (id := vocabulary.marker(marker)) is not None]
-    tokenizer = tokenizer_config(vocabulary, stored.config.context)
-    ids = {"eos_token_id": stops or None, "pad_token_id": pad_id(vocabulary)}
-    config = config_fields(stored.config) | {
-        "architectures": ["GabForCausalLM"],
-        "auto_map": {
-            "AutoConfig": "configuration_gab.GabConfig",
-            "AutoModel": "modeling_gab.GabModel",
-            "AutoModelForCausalLM": "modeling_gab.GabForCausalLM",
-        },
-        "dtype": _TORCH_DTYPES[dtype],
-        **ids,
-        _MARK: VERSION,
-    }
-    generation: dict[str, Any] = {**ids, "suppress_tokens": list(range(vocabulary.size, stored.config.vocab)) or None}
-    settings = zip(_SETTINGS, (config, generation, tokenizer_json(vocabulary), tokenizer), strict=True)
+    ids = special_ids(vocabulary)
+    classes = {"architectures": [spelling.architecture]} if spelling else _REMOTE_CLASSES
+    config = config_fields(stored.config, family) | classes | {"dtype": _TORCH_DTYPES[dtype], **ids, _MARK: 1}
+    generation = (
+        ids | _sampling(stored) | {"suppress_tokens": list(range(vocabulary.size, stored.config.vocab)) or None}
+    )
     return {
-        **{file: Path(__file__).with_name(file).read_text("utf-8") for file in _CODE},
-        **{
-            file: json.dumps(fields, indent=None if file == "tokenizer.json" else 2) + "\n" for file, fields in settings
-        },
-        "vocab.json": vocabulary.to_json(),
-        "README.md": model_card(name, stored, dtype, chats="chat_template" in tokenizer),
+        **{file: Path(__file__).with_name(file).read_text("utf-8") for file in _CODE if not spelling},
+        **tokenizer_files(vocabulary, stored.config.context, own_code=not spelling),
+        "config.json": json.dumps(config, indent=2) + "\n",
+        "generation_config.json": json.dumps({k: v for k, v in generation.items() if v is not None}, indent=2) + "\n",
+        "README.md": model_card(name, stored, family, dtype),
     }
 
 
 def _write(folder: Path, stored: StoredModel, options: WriteOptions) -> None:
     """Everything is written to a hidden folder first, so a failure leaves `folder` as it was."""
-    name = folder.resolve().name
-    partial = (folder if folder.exists() else folder.parent) / f".{name}.{os.getpid()}.partial"
-    partial.mkdir(parents=True)
-    try:
-        for file, text in _texts(stored, options.dtype or stored.dtype, name).items():
+    family = named_family(stored.config, stored.provenance)
+    names = published_names(OPEN_FAMILIES[family], stored.config) if family in OPEN_FAMILIES else {}
+    texts = _texts(stored, family, options.dtype or stored.dtype, folder.resolve().name)
+    with partial_output(folder, folder if folder.exists() else folder.parent, is_folder=True) as partial:
+        for file, text in texts.items():
             (partial / file).write_text(text, "utf-8")
-        write_safetensors(partial / MODEL_FILE, stored, options.dtype, sync=False, progress=options.progress)
-        if folder.exists():
-            for file in _FILES:
-                (partial / file).replace(folder / file)
-        else:
+        weights = partial / MODEL_FILE
+        write_safetensors(weights, stored, options.dtype, sync=False, progress=options.progress, names=names)
+        if not folder.exists():
             partial.rename(folder)
-    except OSError as error:
-        error.filename = str(folder)
-        raise
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+            return
+        for file in _FILES:
+            if (partial / file).exists():
+                (partial / file).replace(folder / file)
+            else:  # an earlier export's, of another family
+                (folder / file).unlink(missing_ok=True)
 
 
 TRANSFORMERS = Format(
     "transformers",
     write=_write,
-    outputs=lambda folder: [folder / name for name in reversed(_FILES)],
+    outputs=lambda folder: [folder / name for name in _FILES],
     admit=_admit,
     owns=_is_export,
 )

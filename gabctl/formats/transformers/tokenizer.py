@@ -1,9 +1,10 @@
 """A vocabulary as the files of a fast Transformers tokenizer, which gives the same ids as gabctl."""
 
+import json
 from collections import Counter
 from typing import Any
 
-from gabctl.tokenizer import END_OF_TEXT, BytePairs, Vocabulary
+from gabctl.tokenizer import END_OF_TEXT, BytePairs, Characters, Vocabulary
 from gabctl.tokenizer.gab.letters import LETTERS
 from gabctl.tokenizer.gab.template import ESCAPE
 from gabctl.tokenizer.markers import END, END_THINK, THINK
@@ -84,10 +85,22 @@ def _characters(vocabulary: Vocabulary) -> dict[str, Any]:
     return {"added_tokens": [], "decoder": {"type": "Fuse"}, "model": model}
 
 
-def pad_id(vocabulary: Vocabulary) -> int | None:
-    if not isinstance(vocabulary, BytePairs):
-        return 0
+def _pad_id(vocabulary: Vocabulary, *, own_code: bool = False) -> int | None:
+    """Only an export's own tokenizer class can pad with a character, and still decode it."""
+    if isinstance(vocabulary, Characters):
+        return 0 if own_code else None
     return next((id for marker in _PAD_MARKERS if (id := vocabulary.marker(marker)) is not None), None)
+
+
+def special_ids(vocabulary: Vocabulary) -> dict[str, Any]:
+    """For `config.json` and `generation_config.json`."""
+    stops = sorted(vocabulary.stop_ids, key=lambda id: (id == vocabulary.separator, id))
+    pad = _pad_id(vocabulary, own_code=True)
+    return {
+        "bos_token_id": next(iter(vocabulary.start_ids), None),
+        "eos_token_id": stops or None,
+        "pad_token_id": vocabulary.separator if pad is None else pad,
+    }
 
 
 def tokenizer_json(vocabulary: Vocabulary) -> dict[str, Any]:
@@ -95,18 +108,30 @@ def tokenizer_json(vocabulary: Vocabulary) -> dict[str, Any]:
     return {"version": "1.0", **parts}
 
 
-def tokenizer_config(vocabulary: Vocabulary, context: int) -> dict[str, Any]:
+def tokenizer_config(vocabulary: Vocabulary, context: int, *, own_code: bool = True) -> dict[str, Any]:
+    pad = _pad_id(vocabulary, own_code=own_code)
     config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "model_max_length": context,
         "model_input_names": ["input_ids", "attention_mask"],
         "clean_up_tokenization_spaces": False,
         "padding_side": "left",
-        "pad_token": None if (pad := pad_id(vocabulary)) is None else vocabulary.tokens[pad].decode(),
+        "pad_token": None if pad is None else vocabulary.tokens[pad].decode(),
     }
-    if not isinstance(vocabulary, BytePairs):
+    if isinstance(vocabulary, Characters) and own_code:
         name = "CharacterTokenizer"
         config |= {"tokenizer_class": name, "auto_map": {"AutoTokenizer": [None, f"tokenization_gab.{name}"]}}
     if vocabulary.can_chat:
         config |= {"eos_token": END, "chat_template": vocabulary.template.jinja}
     return config
+
+
+def tokenizer_files(vocabulary: Vocabulary, context: int, *, own_code: bool) -> dict[str, str]:
+    """The text of each file. `own_code` says whether the export is loaded with `trust_remote_code` anyway."""
+    if not isinstance(vocabulary, BytePairs | Characters):
+        return vocabulary.files()
+    return {
+        "tokenizer.json": json.dumps(tokenizer_json(vocabulary)) + "\n",
+        "tokenizer_config.json": json.dumps(tokenizer_config(vocabulary, context, own_code=own_code), indent=2) + "\n",
+        "vocab.json": vocabulary.to_json(),
+    }
