@@ -9,7 +9,7 @@ from gabctl.cli import output
 from gabctl.cli.options import JsonFlag, QuietFlag
 from gabctl.cli.options.model import choose_model
 from gabctl.errors import InputError
-from gabctl.runs import folder as runs
+from gabctl.runs.folder import Run
 
 EXAMPLES = {"inspect": "gabctl inspect gab1b.weights\ngabctl inspect data/chat --json"}
 
@@ -53,22 +53,21 @@ def _inspect_model(path: Path, as_json: bool) -> None:
     output.show(model if as_json else _model_lines(model), as_json)
 
 
-def _inspect_run(folder: Path, as_json: bool) -> None:
+def _inspect_run(run: Run, as_json: bool) -> None:
     from gabctl import formats
-    from gabctl.train.run import Run
 
-    run, path = Run(folder), runs.run_model(folder)
+    path = run.model_file()
     model = formats.describe_model(formats.open_model_file(path)) if path else {}
-    latest = run.latest_metrics()
+    latest = run.metrics.latest()
     state = {
         "kind": "run",
-        "path": str(folder),
+        "path": str(run.folder),
         "finished": path == run.model,
         **{name: latest.get(name) for name in ("step", "tokens", "loss")},
         "val_loss": model.get("val_loss") or latest.get("val_loss"),
-        "checkpoints": len(runs.checkpoints(folder)),
+        "checkpoints": len(run.checkpoints()),
     }
-    data = [str(shards) for shards in runs.run_data(folder)]
+    data = [str(shards) for shards in run.data()]
     if as_json:
         output.print_json(model | state | {"data": data, "model": model.get("path")})
     else:
@@ -105,8 +104,8 @@ def inspect(
     """Describe a model, vocabulary, shard folder or run."""
     from gabctl import data, formats
 
-    if path and runs.is_run(Path(path)):
-        _inspect_run(Path(path), as_json)
+    if path and Run(Path(path)).exists():
+        _inspect_run(Run(Path(path)), as_json)
     elif path and data.is_shard_folder(Path(path)):
         output.show({"kind": "shards", **data.describe_shards(data.open_shards(Path(path)))}, as_json)
     elif path and formats.is_vocabulary_file(Path(path)):

@@ -6,17 +6,17 @@ from contextlib import suppress
 
 from gabctl.formats.model_file import ModelFile, Provenance
 from gabctl.model import FAMILIES, ModelConfig, family_of
-from gabctl.runs.folder import recipe_text, run_of, scores
+from gabctl.runs.folder import Run
 
 _ABSOLUTE_FOLDERS = re.compile(r'(?<=")/(?:[^"\\\n]|\\.)*/')
 
 
 def provenance_of(file: ModelFile) -> Provenance:
     """This travels with the model, so the paths in a recipe keep only their last name."""
-    run = run_of(file.files[0])
+    run = Run.of(file.files[0])
     if run is None:
         return file.provenance
-    return Provenance(_ABSOLUTE_FOLDERS.sub("", recipe_text(run)), scores(run, file.files[0].absolute().parent))
+    return Provenance(_ABSOLUTE_FOLDERS.sub("", run.recipe_text()), run.scores(file.files[0]))
 
 
 def tuned_to_chat(file: ModelFile) -> bool | None:

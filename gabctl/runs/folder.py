@@ -119,32 +119,3 @@ def default_folder(recipe: str) -> Path:
     path = Path(recipe)
     run = Run(path.parent)
     return run.folder if run.recipe_file == path and run.identity_file.exists() else Path("runs", path.stem)
-
-
-# Until formats and inspect use `Run`:
-def is_run(folder: Path) -> bool:
-    return Run(folder).exists()
-
-
-def run_model(folder: Path) -> Path | None:
-    return Run(folder).model_file()
-
-
-def run_of(model: Path) -> Path | None:
-    return run.folder if (run := Run.of(model)) else None
-
-
-def recipe_text(folder: Path) -> str:
-    return Run(folder).recipe_text()
-
-
-def scores(run: Path, folder: Path) -> dict[str, int | float]:
-    return Run(run).scores(folder / MODEL_FILE)
-
-
-def checkpoints(folder: Path) -> list[Path]:
-    return Run(folder).checkpoints()
-
-
-def run_data(folder: Path) -> list[Path]:
-    return list(Run(folder).data())

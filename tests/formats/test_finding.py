@@ -31,15 +31,14 @@ def test_a_run_gives_its_final_model_or_else_its_newest_checkpoint(tmp_path):
     assert formats.find_model(run) == run / "model.safetensors"
     (run / "model.safetensors").unlink()
     assert formats.find_model(run) == run / "checkpoints/step-100/model.safetensors"
-    assert formats.run_of(formats.find_model(run)) == run
     with pytest.raises(InputError, match="not saved a checkpoint yet"):
         formats.find_model(fake_run(tmp_path / "new"))
 
 
-def test_a_run_names_its_data(tmp_path):
-    assert formats.run_data(fake_run(tmp_path / "one")) == [Path("/home/someone/data/pretrain")]
+def test_a_run_names_its_data(gabctl, tmp_path):
+    assert gabctl("inspect", fake_run(tmp_path / "one"), "--json").json["data"] == ["/home/someone/data/pretrain"]
     mixed = fake_run(tmp_path / "mix", recipe='[data]\nmix = { "/a" = 0.8, "/b" = 0.2 }')
-    assert formats.run_data(mixed) == [Path("/a"), Path("/b")]
+    assert gabctl("inspect", mixed, "--json").json["data"] == ["/a", "/b"]
 
 
 def test_without_a_name_the_nearest_model_is_chosen_and_said(gabctl, tmp_path, monkeypatch):

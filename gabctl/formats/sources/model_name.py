@@ -10,7 +10,7 @@ from gabctl.formats.memory_maps import ProgressBar, no_progress
 from gabctl.formats.registry import MODEL_SUFFIXES, format_of
 from gabctl.formats.sources import hub
 from gabctl.formats.sources.folder import choose_weights
-from gabctl.runs.folder import is_run, run_model
+from gabctl.runs.folder import Run
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ class NoModelError(InputError):
 
 
 def _in_folder(folder: Path) -> Path | None:
-    if is_run(folder) and (model := run_model(folder)):
+    if Run(folder).exists() and (model := Run(folder).model_file()):
         return model
     return choose_weights(
         (path.name for path in folder.iterdir() if path.is_file()), folder.absolute(), folder.joinpath
@@ -51,7 +51,7 @@ def _named(name: str | Path, progress: ProgressBar) -> Path:
         return path
     if model := _in_folder(path):
         return model
-    if is_run(path):
+    if Run(path).exists():
         raise InputError(f"the run {path} has not saved a checkpoint yet. Let it train for longer.")
     if (path / "config.json").exists():
         read_config(path / "config.json")  # another architecture is the likelier cause
@@ -59,7 +59,7 @@ def _named(name: str | Path, progress: ProgressBar) -> Path:
 
 
 def _newest_run() -> Path | None:
-    models = (run_model(run) for run in _RUNS.glob("[!.]*/"))
+    models = (Run(run).model_file() for run in _RUNS.glob("[!.]*/"))
     return max(filter(None, models), key=lambda model: model.stat().st_mtime_ns, default=None)
 
 
