@@ -4,6 +4,7 @@ import re
 import tomllib
 from contextlib import suppress
 
+from gabctl.errors import InputError
 from gabctl.formats.model_file import ModelFile, Provenance
 from gabctl.model import FAMILIES, ModelConfig, family_of
 from gabctl.runs.folder import Run
@@ -16,10 +17,16 @@ def provenance_of(file: ModelFile) -> Provenance:
     run = Run.of(file.files[0])
     if run is None:
         return file.provenance
-    return Provenance(_ABSOLUTE_FOLDERS.sub("", run.recipe_text()), run.scores(file.files[0]))
+    return Provenance(_ABSOLUTE_FOLDERS.sub("", run.recipe_text()), run.scores(file.files[0]), tuned_to_chat(file))
 
 
 def tuned_to_chat(file: ModelFile) -> bool | None:
+    """None if that is not known, as after more pre-training of some other model."""
+    run = Run.of(file.files[0])
+    with suppress(InputError, OSError):  # the model is of use even if its run's record is not
+        if run:
+            identity = run.identity()
+            return True if identity.kind != "pretrain" else None if identity.start else False
     return file.provenance.tuned_to_chat
 
 
