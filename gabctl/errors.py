@@ -1,6 +1,8 @@
 """The errors that gabctl raises on purpose. A message names the place, the cause and the way out."""
 
 import errno
+import re
+import resource
 
 
 class GabError(Exception):
@@ -42,3 +44,29 @@ def explained(error: OSError) -> GabError:
     """The system's error, with its way out."""
     cause = f"{error.filename}: {error.strerror}." if error.filename else str(error)
     return InputError(f"{cause} {_BAD_PATHS[error.errno]}") if error.errno in _BAD_PATHS else GabError(cause)
+
+
+# How the loader, Python's threads, C++, MLX and Arrow say that they got no memory, where that is no MemoryError.
+_NO_MEMORY = re.compile(
+    r"failed to map segment|cannot map zero-fill|(cannot|unable to|failed to) allocate|bad_alloc|out of memory"
+    r"|can't start new thread|failed to launch worker thread",
+    re.IGNORECASE,
+)
+
+
+def out_of_memory(error: BaseException) -> GabError | None:
+    """The error to report in this one's place, if it or any that led to it came from a lack of memory."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+    limited = limit != resource.RLIM_INFINITY
+    cause: BaseException | None = error
+    while cause is not None and not isinstance(cause, GabError):
+        # A compiled module that runs out while it loads often fails without saying why, which is a SystemError.
+        if isinstance(cause, MemoryError) or _NO_MEMORY.search(str(cause)) or (limited and type(cause) is SystemError):
+            if not limited:
+                return GabError("out of memory. Close other programs, or use a smaller model, batch or context.")
+            return GabError(
+                f"out of memory: `ulimit -v` allows {limit / 1e6:,.0f} MB of address space, in which libraries, "
+                "threads and mapped files count in full. Raise that limit."
+            )
+        cause = cause.__cause__ or cause.__context__
+    return None

@@ -16,6 +16,7 @@ from gabctl.formats.registry import MODEL_SUFFIXES, format_of
 from gabctl.formats.safetensors.model import INDEX_SUFFIX, shard_names
 from gabctl.formats.sources.folder import choose_weights
 from gabctl.formats.sources.repository import CARD, GENERATION_CONFIG
+from gabctl.tokenizer import TOKENIZER_FILES
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +25,6 @@ NAME = re.compile(
     r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>\w[\w./-]*))?(?::(?P<file>\w[\w.-]*))?", re.ASCII
 )
 _ANSWER_SECONDS = 10
-_TOKENIZER_FILES = "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"
 
 
 def _split(name: str) -> tuple[str, str, str | None]:
@@ -107,7 +107,7 @@ def _download(name: str, progress: ProgressBar, vocabulary_only: bool) -> Path:
             return Path(hf_hub_download(repository, file, revision=info.sha, tqdm_class=_bar_class(advance)))
 
     def get_with_companions(file: str) -> Path:
-        described = [*_TOKENIZER_FILES, GENERATION_CONFIG, CARD] if "tokenizer.json" in sizes else []
+        described = [*TOKENIZER_FILES, GENERATION_CONFIG, CARD] if "tokenizer.json" in sizes else []
         for companion in "vocab.json", *described, f"{file}.json":
             if companion in sizes:
                 get(companion)
