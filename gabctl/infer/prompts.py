@@ -1,5 +1,6 @@
 """Prompts for plain continuation."""
 
+import logging
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -7,7 +8,10 @@ from pathlib import Path
 import msgspec
 
 from gabctl.errors import InputError
-from gabctl.tokenizer import END_OF_TEXT, Vocabulary
+from gabctl.tokenizer import Vocabulary, describe_lacking
+from gabctl.tokenizer.texts import to_utf8
+
+log = logging.getLogger(__name__)
 
 
 class _Record(msgspec.Struct):
@@ -16,9 +20,11 @@ class _Record(msgspec.Struct):
 
 def encode_prompt(vocabulary: Vocabulary, text: str, *, plain: bool = False) -> list[int]:
     """An empty prompt starts a new document."""
-    if not text and (separator := vocabulary.marker(END_OF_TEXT)) is not None:
-        return [separator]
-    return vocabulary.encode(text or "\n", plain=plain).tolist()
+    if not text and vocabulary.separator is not None:
+        return list(vocabulary.start_ids) or [vocabulary.separator]
+    if lacking := vocabulary.lacking(to_utf8(text)):
+        log.warning(f"in the prompt, {describe_lacking(lacking)}.")
+    return vocabulary.with_start(vocabulary.encode(text or "\n", plain=plain).tolist())
 
 
 def text_lines(lines: Iterable[bytes], source: object) -> Iterator[tuple[int, str]]:

@@ -10,12 +10,13 @@ from gabctl import ops
 from gabctl.infer.logprobs import TokenLogprob
 from gabctl.infer.settings import SettingError, Settings
 from gabctl.infer.text import TextStream
-from gabctl.tokenizer import END_OF_TEXT, Vocabulary
-from gabctl.tokenizer.markers import END, END_THINK, THINK
+from gabctl.tokenizer import ChatTemplate, Vocabulary
+from gabctl.tokenizer.markers import END_THINK, THINK
 
 Finish = Literal["stop", "length", "cancelled"]
 
 REPETITION_WINDOW = 64  # the latest tokens, which the repetition penalty looks at
+_OPENING = THINK.encode()
 
 
 class Piece(NamedTuple):
@@ -58,16 +59,20 @@ class Reply:
         self.end_token: int | None = None
         self.has_trace = False  # one that was closed
 
-        self._ends = {vocabulary.marker(END), vocabulary.marker(END_OF_TEXT)}
-        self._open, self._close = (vocabulary.marker(name) if chat else None for name in (THINK, END_THINK))
-        self.primed = prompt[-1] == self._open
-        self._trace = TextStream() if self.primed else None
-        self._answer = TextStream(settings.stop)
+        self._template = template = vocabulary.template if chat else None
+        self._ends = (template or vocabulary).stop_ids
+        self._answer = TextStream(settings.stop, template.lead(prompt) if template else "")
         self._answer_start = self._shown = 0
+        self._trace: TextStream | None = None  # while it is open
+        self._closing: list[int] = []  # the ids that close it
+        self._may_think = chat  # until the first tokens show that no trace opens
+        self.primed = template is not None and template.primes(prompt)
         self._budget = _trace_budget(settings.think_budget, self.limit)
         self._random = np.random.default_rng(None if settings.seed is None else [settings.seed % 2**64, variant])
         self._shifts = _first_shifts(settings, vocabulary.size)
         self._top_k = min(settings.top_k or vocabulary.size, vocabulary.size)
+        if template and self.primed:
+            self._open_trace(template)
 
     @property
     def text(self) -> str:
@@ -96,7 +101,8 @@ class Reply:
     @property
     def forced(self) -> int | None:
         """The token that comes next whatever the model says."""
-        return self._close if self._trace is not None and len(self.tokens) >= self._budget else None
+        over = len(self.tokens) - max(self._budget, self._answer_start)
+        return self._closing[min(over, len(self._closing) - 1)] if self._trace is not None and over >= 0 else None
 
     @property
     def can_run_ahead(self) -> bool:
@@ -132,30 +138,58 @@ class Reply:
             if self.settings.presence_penalty and token not in self.tokens:
                 self._shifts[token] -= self.settings.presence_penalty
         self.tokens.append(token)
-        if self._trace is None and token == self._open and len(self.tokens) == 1:
-            self._trace, self._answer_start = TextStream(), 1
-        elif self._trace is None:
-            self._add_to_answer(len(self.tokens) - 1)
+        if self._template and self._may_think:
+            self._look_for_trace(self._template)
+        elif self._template and self._trace is not None:
+            self._add_to_trace(self._template, self._trace, token)
         else:
-            self._add_to_trace(self._trace, token)
+            self._add_to_answer(len(self.tokens) - 1)
         if self._answer.stopped or len(self.tokens) >= self.limit:
             self.end("length")
         return None
 
     def end(self, reason: Finish) -> None:
-        if self._trace is not None:
-            self._trace = None
-            for position in range(self._answer_start, len(self.tokens)):
-                self._add_to_answer(position)
+        if self._may_think or self._trace is not None:
+            self._answer_after_all()
         self._release(self._answer.add(b"", last=True), last=True)
         self.finish = "stop" if self._answer.stopped else reason
 
-    def _add_to_trace(self, trace: TextStream, token: int) -> None:
-        closes = token == self._close
-        if text := trace.add(b"" if closes else self.vocabulary.tokens[token], last=closes):
-            self.pieces.append(Piece(text, True, range(0)))
-        if closes:
+    def _look_for_trace(self, template: ChatTemplate) -> None:
+        """Hold the first tokens back for as long as they may be spelling the start of a trace."""
+        if template.spells_traces:
+            start = self.vocabulary.decode(self.tokens).lstrip()
+            if start.startswith(_OPENING):
+                return self._open_trace(template, start.removeprefix(_OPENING))
+            if _OPENING.startswith(start) and len(self.tokens) <= len(_OPENING):
+                return None
+        elif template.trace and self.tokens == [template.trace.open]:
+            return self._open_trace(template)
+        return self._answer_after_all()
+
+    def _answer_after_all(self) -> None:
+        """The tokens that were held back, or were taken for a trace that was never closed, are the answer."""
+        self._may_think, self._trace = False, None
+        for position in range(self._answer_start, len(self.tokens)):
+            self._add_to_answer(position)
+
+    def _open_trace(self, template: ChatTemplate, start: bytes = b"") -> None:
+        stops = (template.padding.after_trace + END_THINK, END_THINK) if template.spells_traces else ()
+        self._trace = TextStream(stops, template.padding.before_trace)
+        self._closing = self.vocabulary.encode_utf8(END_THINK.encode(), continues=True).tolist()
+        self._may_think, self._answer_start = False, len(self.tokens)
+        self._show_trace(self._trace.add(start))
+
+    def _add_to_trace(self, template: ChatTemplate, trace: TextStream, token: int) -> None:
+        is_marker = not template.spells_traces and [token] == self._closing
+        self._show_trace(trace.add(b"" if is_marker else self.vocabulary.tokens[token], last=is_marker))
+        if is_marker or trace.stopped:
             self._trace, self.has_trace, self._answer_start = None, True, len(self.tokens)
+            self._answer = TextStream(self.settings.stop, template.padding.before_answer)
+            self._release(self._answer.add(trace.rest.partition(END_THINK.encode())[2]))
+
+    def _show_trace(self, text: str) -> None:
+        if text:
+            self.pieces.append(Piece(text, True, range(0)))
 
     def _add_to_answer(self, position: int) -> None:
         self.offsets[position] = self._answer.length

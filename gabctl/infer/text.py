@@ -3,14 +3,17 @@
 import codecs
 from collections.abc import Sequence
 
+from gabctl.tokenizer.texts import shared_length
+
 _Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class TextStream:
     """Releases whole characters only, and holds back whatever may yet turn out to be a stop string."""
 
-    def __init__(self, stops: Sequence[str] = ()) -> None:
-        self._stops = stops
+    def __init__(self, stops: Sequence[str] = (), padding: str = "") -> None:
+        """It leaves out as much of `padding` as the text starts with."""
+        self._stops, self._padding = stops, padding
         self._decoder = _Decoder("replace")
         self._held = ""
         self.released = 0  # characters
@@ -21,13 +24,21 @@ class TextStream:
         """The whole characters so far, released or not."""
         return self.released + len(self._held)
 
+    @property
+    def rest(self) -> bytes:
+        """The bytes that were added but not released, which start with the stop string if one was met."""
+        return self._held.encode() + self._decoder.getstate()[0]
+
     def add(self, data: bytes, *, last: bool = False) -> str:
         """The text that these bytes release."""
         if self.stopped:
             return ""
         text = self._held + self._decoder.decode(data, last)
+        if self._padding and text:
+            padded = shared_length(self._padding, text)
+            text, self._padding = text[padded:], self._padding[padded:] if padded == len(text) else ""
         end = len(text)
-        if found := [place for stop in self._stops if (place := text.find(stop)) >= 0]:
+        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
             self.stopped, end = True, min(found)
         elif self._stops and not last:
             end = min(_start_of_part(text, stop) for stop in self._stops)
@@ -38,7 +49,7 @@ class TextStream:
 
 def _start_of_part(text: str, stop: str) -> int:
     """Where the longest ending of `text` that begins `stop` starts."""
-    place = text.find(stop[0])
-    while place >= 0 and not stop.startswith(text[place:]):
-        place = text.find(stop[0], place + 1)
-    return len(text) if place < 0 else place
+    at = text.find(stop[0])
+    while at >= 0 and not stop.startswith(text[at:]):
+        at = text.find(stop[0], at + 1)
+    return len(text) if at < 0 else at

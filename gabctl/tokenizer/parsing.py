@@ -1,19 +1,19 @@
-"""Reading `vocab.json`."""
+"""Reading a vocabulary of any kind from its JSON."""
 
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 
-from gabctl.errors import InputError
+from gabctl.errors import InputError, check_version
 from gabctl.tokenizer.characters import Characters
 from gabctl.tokenizer.gab.merging import MOST_IDS
 from gabctl.tokenizer.gab.vocabulary import BytePairs
+from gabctl.tokenizer.pretrained.folder import read_bounded, read_tokenizer_folder
 from gabctl.tokenizer.vocabulary import Vocabulary
 
 LONGEST_MARKER = 128
 MOST_MARKERS = 4096
-_LARGEST_FILE = 64 << 20
 _MOST_TOKEN_BYTES = 256 << 20  # forty merges that each double a token would otherwise fill any memory
 
 
@@ -46,11 +46,20 @@ def _characters(fields: dict[str, Any]) -> Characters:
     return Characters(sorted(ids, key=ids.__getitem__))
 
 
+def _pretrained(fields: dict[str, Any], source: object) -> Vocabulary:
+    from gabctl.tokenizer.pretrained.vocabulary import VERSION, PretrainedVocabulary, Stored
+
+    check_version(source, msgspec.convert(fields.get("version"), int), VERSION)
+    return PretrainedVocabulary(msgspec.convert(fields, Stored))
+
+
 def parse_vocabulary(json_text: str | bytes, source: object) -> Vocabulary:
     """The vocabulary in the text of a `vocab.json`. Errors name `source`."""
     try:
         text = json_text.decode("utf-8-sig") if isinstance(json_text, bytes) else json_text
         fields = msgspec.json.decode(text, type=dict[str, Any])
+        if isinstance(fields.get("tokenizer"), dict):
+            return _pretrained(fields, source)
         if "merges" in fields or "reserved" in fields:
             return _byte_pairs(fields)
         if fields and all(len(key) == 1 for key in fields):
@@ -62,8 +71,7 @@ def parse_vocabulary(json_text: str | bytes, source: object) -> Vocabulary:
 
 
 def read_vocabulary(path: Path | str) -> Vocabulary:
-    with Path(path).open("rb") as file:
-        text = file.read(_LARGEST_FILE + 1)
-    if len(text) > _LARGEST_FILE:
-        raise InputError(f"{path} is not a vocabulary: it is larger than {_LARGEST_FILE >> 20} MiB.")
-    return parse_vocabulary(text, path)
+    """A `vocab.json`, or a `tokenizer.json` with the files beside it."""
+    if Path(path).name == "tokenizer.json":
+        return read_tokenizer_folder(Path(path).parent)
+    return parse_vocabulary(read_bounded(Path(path)), path)

@@ -2,6 +2,7 @@
 
 import hashlib
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -20,12 +21,23 @@ class Trace(NamedTuple):
     close: int
 
 
+class Padding(NamedTuple):
+    """The white space that a template puts round a trace. A model writes it too, but it is no part of the text."""
+
+    before_trace: str = ""
+    after_trace: str = ""
+    before_answer: str = ""
+
+
 class ChatTemplate(ABC):
     """It refuses what it cannot hold with an `InputError`, and never drops it."""
 
     jinja: str  # the same template, for other programs
     marker_ids: frozenset[int]  # the markers that it writes round turns
+    stop_ids: frozenset[int]  # each of them ends a reply
     trace: Trace | None
+    spells_traces = False  # <think> and </think> frame a trace even where several tokens spell them
+    padding = Padding()
     holds_tools = False
     improvised = False  # the model came with no template, so it was never tuned on this one
 
@@ -42,6 +54,14 @@ class ChatTemplate(ABC):
         text, prepared = chat_row(chat, self)
         ids, _, scored = self.encode_rows(Texts.of([text], [CLOSES], [prepared]))
         return ids.astype(np.int32), scored
+
+    def primes(self, prompt: Sequence[int]) -> bool:
+        """Whether a prompt ends by opening a trace."""
+        return self.trace is not None and prompt[-1] == self.trace.open
+
+    def lead(self, prompt: Sequence[int]) -> str:
+        """The white space that a model writes between this prompt and its reply."""
+        return ""
 
     def generated(self, message: Message, ids: list[int]) -> Message:
         """A reply as a conversation keeps it, given the ids that the model wrote."""

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from gabctl.errors import InputError
-from gabctl.tokenizer.markers import STAND_INS  # noqa: F401
 
 MARKED = 1  # markers that are written out in the row are markers, not text
 CLOSES = 2  # the row ends a document
@@ -21,6 +20,11 @@ def to_utf8(text: str) -> bytes:
         return text.encode()
     except UnicodeEncodeError as error:
         raise InputError(f"the text is not valid Unicode at character {error.start + 1}. Send it as UTF-8.") from None
+
+
+def shared_length(one: Sequence[Any], other: Sequence[Any]) -> int:
+    """The length of the start that two sequences have in common."""
+    return next((at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
 
 
 @dataclass(frozen=True)

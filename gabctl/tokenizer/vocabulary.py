@@ -53,6 +53,10 @@ class Vocabulary(ABC):
     def marker(self, name: str) -> int | None:
         return self.markers.get(name)
 
+    def with_start(self, ids: list[int]) -> list[int]:
+        """A document's ids after `start_ids`, which its text may have had written out already."""
+        return ids if tuple(ids[: len(self.start_ids)]) == self.start_ids else [*self.start_ids, *ids]
+
     def encode(self, text: str, *, plain: bool = False) -> np.ndarray:
         """The ids of a text, as int32. With `plain`, markers that are written out in it stay text."""
         return self.encode_utf8(to_utf8(text), plain=plain)

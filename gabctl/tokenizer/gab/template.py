@@ -31,6 +31,7 @@ class GabTemplate(ChatTemplate):
     def __init__(self, vocabulary: "BytePairs") -> None:
         self._vocabulary, markers = vocabulary, vocabulary.markers
         self._assistant, self._end = markers[ASSISTANT], markers[END]
+        self.stop_ids = vocabulary.stop_ids
         self._encode_cached = lru_cache(2048)(self._encode_text)
         self.trace = Trace(markers[THINK], markers[END_THINK]) if markers.keys() >= {THINK, END_THINK} else None
         self.marker_ids = frozenset([markers[USER], self._assistant, self._end, *(self.trace or ())])

@@ -1,0 +1,1 @@
+"""Open models' tokenizers: `tokenizer.json`, and the Jinja chat template that comes with it."""
