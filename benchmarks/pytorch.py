@@ -81,7 +81,7 @@ def _random_model(
 ) -> GabForCausalLM:
     torch.set_num_threads(threads.count())
     torch.set_float32_matmul_precision("highest" if device == "cpu" else "high")
-    model = build(config, random_weights(config), dtype, _device(device))
+    model = build(config, random_weights(config), dtype, torch_device(device))
     if batched:
         for block in model.model.layers:
             block.mlp = _BatchedMixture(block.mlp)
@@ -93,7 +93,7 @@ def _random_model(
     return model
 
 
-def _device(device: str) -> str:
+def torch_device(device: str) -> str:
     if device == "cpu":
         return device
     accelerator = torch.accelerator.current_accelerator(check_available=True)
