@@ -6,9 +6,9 @@ import msgspec
 import numpy as np
 
 from gabctl.data.corpus.pipeline import TextBatch
-from gabctl.data.corpus.sections import LONGEST_WHOLE, row_keys
+from gabctl.data.shards.row_keys import row_keys
 from gabctl.tokenizer import Vocabulary
-from gabctl.tokenizer.texts import CLOSES, MARKED, Texts
+from gabctl.tokenizer.texts import CLOSES, LONGEST_WHOLE, MARKED, Texts
 
 _LOOK_AHEAD_BYTES = 64 << 20
 _LARGEST_SHARE = 1 / 4

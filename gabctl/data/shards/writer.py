@@ -18,7 +18,6 @@ from filelock import FileLock, Timeout
 from gabctl import __version__
 from gabctl.data.corpus.pipeline import Corpus, Cursor, Encoded, TextBatch, reporting
 from gabctl.data.corpus.records import Reading
-from gabctl.data.corpus.sections import row_keys
 from gabctl.data.corpus.sources import Source
 from gabctl.data.corpus.thread_pool import ThreadPool
 from gabctl.data.shards.folder import (
@@ -34,6 +33,7 @@ from gabctl.data.shards.folder import (
     write_shard,
 )
 from gabctl.data.shards.holdout import HoldOut, choose_hold_out
+from gabctl.data.shards.row_keys import row_keys
 from gabctl.errors import InputError
 from gabctl.files import sync_folder, write_whole
 from gabctl.tokenizer import Vocabulary
