@@ -1,6 +1,6 @@
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -17,7 +17,9 @@ EXAMPLES = {
     "gabctl shard chats.jsonl --chat -v vocab.json -o data/chat"
 }
 
-_VAL_FRACTION = 0.01
+IfChangedFlag = Annotated[
+    bool, typer.Option("--restart-if-changed", help="As --force, but only if the inputs or settings have changed.")
+]
 
 
 @corpus_flags
@@ -27,7 +29,10 @@ def shard(
     out: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The shard folder to write.")],
     chat: Annotated[bool, typer.Option("--chat", help="Read conversations, and score only the replies.")] = False,
     val_fraction: Annotated[
-        float | None, typer.Option(metavar="F", help=f"The share to hold out; 0 for none. Default: {_VAL_FRACTION}.")
+        float | None,
+        typer.Option(
+            metavar="F", help="The share to hold out; 0 for none. Default: 0.01, or up to 0.1 of few conversations."
+        ),
     ] = None,
     val: Annotated[
         list[str] | None, typer.Option(metavar="INPUT", help="Hold this out, in place of a share. May be repeated.")
@@ -35,24 +40,31 @@ def shard(
     *,
     reading: "Reading",
     force: ForceFlag = False,
+    if_changed: IfChangedFlag = False,
     as_json: JsonFlag = False,
     threads: ThreadsOption = None,
     quiet: QuietFlag = False,
 ) -> None:
-    """Tokenize a corpus into Arrow shards, with a held-out split. Run it again to resume."""
-    from gabctl.data.corpus.pipeline import stored_bytes
-    from gabctl.data.corpus.sources import find_sources
-    from gabctl.data.shards.writer import ShardPlan, write_shards
+    """Tokenize a corpus into Arrow shards, with a held-out split.
+
+    Run it again to resume. If the inputs and settings have not changed, it has nothing to do.
+    """
+    from gabctl.data.corpus.inputs import find_inputs
+    from gabctl.data.shards.plan import ShardPlan
+    from gabctl.data.shards.prepare import update_shards
     from gabctl.formats import find_vocabulary
 
     if val and val_fraction is not None:
         raise InputError("--val and --val-fraction both choose the held-out split. Give one of them.")
-    fraction = _VAL_FRACTION if val_fraction is None else val_fraction
-    if not 0 <= fraction < 1:
-        raise InputError(f"--val-fraction is {fraction:g}, but must be at least 0 and below 1. For 5%, give 0.05.")
+    if val_fraction is not None and not 0 <= val_fraction < 1:
+        raise InputError(f"--val-fraction is {val_fraction:g}, but must be at least 0 and below 1. For 5%, give 0.05.")
     reading = replace(reading, chat=chat)
     vocabulary = find_vocabulary(vocab, output.progress)
-    plan = ShardPlan(find_sources(inputs), vocabulary, reading, 0 if val else fraction, find_sources(val or ()))
-    with output.progress("Sharding", stored_bytes(plan.sources), "B") as advance:
-        manifest = write_shards(plan, out, force=force, advance=advance)
-    output.show({"output": str(out), **manifest.counts()}, as_json)
+    found = find_inputs(inputs, reading, val or ())
+    plan = ShardPlan(found.sources, vocabulary, reading, val_fraction, found.val_sources)
+    replacing: Literal["always", "stale", "never"] = "always" if force else "stale" if if_changed else "never"
+    manifest, up_to_date = update_shards(plan, out, replacing, output.progress)
+    files = {"files": len(plan.all_sources), "files_left_out": found.left_out}
+    output.show(
+        {"output": str(out), **files, **manifest.counts()} | ({"up_to_date": up_to_date} if as_json else {}), as_json
+    )

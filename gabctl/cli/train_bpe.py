@@ -1,5 +1,5 @@
 import re
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -9,6 +9,7 @@ import typer
 from gabctl.cli import output
 from gabctl.cli.options import ForceFlag, JsonFlag, QuietFlag, ThreadsOption
 from gabctl.cli.options.corpus import InputsArgument, corpus_flags
+from gabctl.cli.shard import IfChangedFlag
 from gabctl.errors import InputError
 from gabctl.files import check_output, write_whole
 
@@ -26,6 +27,15 @@ def _parse_size(text: str) -> int:
     if not size:
         raise typer.BadParameter(f"{text!r} is not a size above zero, such as 500000, 200MB or 2GiB.")
     return size
+
+
+def _earlier_vocabulary(path: Path) -> str | None:
+    """The fingerprint of the vocabulary in this file, if it holds one."""
+    from gabctl.tokenizer import read_vocabulary
+
+    with suppress(InputError, OSError):
+        return read_vocabulary(path).fingerprint if path.is_file() else None
+    return None
 
 
 @corpus_flags
@@ -52,14 +62,19 @@ def train_bpe(
     *,
     reading: "Reading",
     force: ForceFlag = False,
+    if_changed: IfChangedFlag = False,
     as_json: JsonFlag = False,
     threads: ThreadsOption = None,
     quiet: QuietFlag = False,
 ) -> None:
-    """Learn a vocabulary from documents or conversations."""
+    """Learn a vocabulary from documents or conversations.
+
+    If the output already holds the very vocabulary that they give, it is left as it is.
+    """
+    from gabctl.data.corpus.inputs import find_inputs
     from gabctl.data.corpus.piece_counts import Sample, count_pieces, learn_characters
-    from gabctl.data.corpus.pipeline import Corpus, stored_bytes
-    from gabctl.data.corpus.sources import find_sources, rereadable
+    from gabctl.data.corpus.pipeline import Corpus
+    from gabctl.data.corpus.sources import rereadable, stored_bytes
     from gabctl.tokenizer import Vocabulary
     from gabctl.tokenizer.gab import training
 
@@ -67,27 +82,39 @@ def train_bpe(
         raise InputError("a character vocabulary has no markers. Leave out --reserve or --chars.")
     start = training.reserve(reserve or ())
     size = 0 if chars else training.checked_size(vocab_size, start)
-    sources = find_sources(inputs)
+    reading = replace(reading, chat=chat or None)
+    sources, _, files_left_out = find_inputs(inputs, reading)
     if out.is_dir():
         raise InputError(f"{out} is a folder. Name the file to write, such as {out / 'vocab.json'}.")
-    check_output(out, force=force, inputs=[source.path for source in sources if source.path])
-    reading = replace(reading, chat=chat or None)
+    earlier = None if force else _earlier_vocabulary(out)
+    check_output(out, force=force or earlier is not None, inputs=[source.path for source in sources if source.path])
 
     vocabulary: Vocabulary
     with rereadable(sources) if max_bytes else nullcontext(sources) as sources:
         total = stored_bytes(sources)
         with output.progress("Reading", total and total * (2 if max_bytes else 1), "B") as advance:
-            sample = Sample(Corpus(sources, reading, start), max_bytes, advance)
+            sample = Sample(Corpus(sources, reading, start, for_model=False), max_bytes, advance)
             if chars:
                 vocabulary = learn_characters(sample, vocab_size)
             else:
-                pieces = count_pieces(sample, start.rules)
+                pieces = count_pieces(sample, start)
     if not chars:
         with output.progress("Merging", size - start.size, "merges") as advance:
             vocabulary = training.learn_merges(pieces, start, size, advance)
         if vocabulary.size < size:
             output.say(f"Stopped at {vocabulary.size:,} ids, because no other pair occurs twice in this corpus.")
-    with write_whole(out) as file:
-        file.write(vocabulary.to_json().encode())
-    result = {"output": str(out), "vocab_size": vocabulary.size, "bytes": sample.text_bytes, "skipped": sample.skipped}
-    output.show(result, as_json)
+    sample.tally.warn()
+    # A vocab.json has no room for a record of its inputs, but learning is quick and always gives the same result.
+    if up_to_date := earlier == vocabulary.fingerprint:
+        output.say(f"{out} is up to date: these inputs and settings give the same vocabulary.")
+    elif earlier and not if_changed:
+        raise InputError(
+            f"{out} already exists, and these inputs and settings give another vocabulary. "
+            "Choose another output, or pass --restart-if-changed or --force to replace it."
+        )
+    else:
+        with write_whole(out) as file:
+            file.write(vocabulary.to_json().encode())
+    result = {"output": str(out), "vocab_size": vocabulary.size, "bytes": sample.text_bytes}
+    result |= {"files": len(sources), "files_left_out": files_left_out, **sample.tally.counts()}
+    output.show(result | ({"up_to_date": up_to_date} if as_json else {}), as_json)

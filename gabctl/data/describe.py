@@ -5,7 +5,7 @@ from itertools import groupby
 from typing import Any
 
 from gabctl.data.shards.folder import Document, Shards
-from gabctl.tokenizer import BytePairs, Vocabulary
+from gabctl.tokenizer import Vocabulary
 
 _SENTENCE = "The lighthouse keeper counted 365 ships before the winter storms arrived."
 _SAMPLE_TOKENS = 160
@@ -18,13 +18,12 @@ def _text(token: bytes) -> str:
 
 def describe_vocabulary(vocabulary: Vocabulary) -> dict[str, Any]:
     tokens = vocabulary.tokens
-    markers = {name: number for name in vocabulary.reserved if (number := vocabulary.marker(name)) is not None}
-    ids = vocabulary.encode(_SENTENCE) if isinstance(vocabulary, BytePairs) else None
+    ids = vocabulary.encode(_SENTENCE) if not vocabulary.lacking(_SENTENCE.encode()) else None
     return {
-        "type": "characters" if ids is None else "byte-level BPE",
+        "type": vocabulary.kind,
         "size": vocabulary.size,
         "fingerprint": vocabulary.fingerprint,
-        "markers": dict(sorted(markers.items(), key=lambda marker: marker[1])),
+        "markers": dict(sorted(vocabulary.markers.items(), key=lambda marker: marker[1])),
         "bytes_per_token": sum(map(len, tokens)) / len(tokens),
         "longest_tokens": [_text(token[:40]) for token in heapq.nlargest(_LISTED, tokens, key=len)],
         "sample": None if ids is None else "|".join(_text(tokens[number]) for number in ids),
@@ -37,7 +36,8 @@ def _marked_sample(document: Document, vocabulary: Vocabulary) -> str:
     parts = []
     for is_scored, run in groupby(zip(document.ids.tolist(), scored, strict=True), lambda pair: pair[1]):
         ids = [number for number, _ in run]
-        text = vocabulary.decode(ids[:_SAMPLE_TOKENS]).decode(errors="replace") + "…" * (len(ids) > _SAMPLE_TOKENS)
+        text = vocabulary.decode(ids[:_SAMPLE_TOKENS], continues=bool(parts)).decode(errors="replace")
+        text += "…" * (len(ids) > _SAMPLE_TOKENS)
         parts.append(f"«{text}»" if is_scored else text)
     return "".join(parts[:4]) + "…" * (len(parts) > 4)
 

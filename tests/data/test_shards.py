@@ -100,7 +100,7 @@ def test_an_interrupted_run_goes_on_unless_its_input_changed(gabctl, small_files
         written.append(path.name)
         if path.name == "train-00002.arrow" and written.count(path.name) == 1:
             raise KeyboardInterrupt
-        write(path, *columns)
+        return write(path, *columns)
 
     monkeypatch.setattr(writer, "write_shard", interrupt_once)
     shard(gabctl, *inputs, status=130)
@@ -120,7 +120,7 @@ def test_force_replaces_only_what_gabctl_wrote_and_only_on_success(gabctl, small
     shard(gabctl, write_documents("a.jsonl", DOCUMENTS))
     Path("out/notes.txt").write_text("mine")
     before = folder_bytes("out")
-    assert "--force" in gabctl("shard", "a.jsonl", "-v", VOCAB, "-o", "out", status=2).stderr
+    assert "--force" in gabctl("shard", "a.jsonl", "--val-fraction", 0, "-v", VOCAB, "-o", "out", status=2).stderr
     assert "also an input" in shard(gabctl, "out/train-00000.arrow", status=2).stderr
     shard(gabctl, "-", stdin=b"\xff", status=2)
     assert folder_bytes("out") == before

@@ -52,13 +52,14 @@ class Row(NamedTuple):
 
 def micro_batches(rows: Sequence[Row], micro_tokens: int) -> list[Batch]:
     """Deal rows into batches of at most `micro_tokens`, or of one row. Neighbours, cut from one text, go apart."""
-    count = -(-len(rows) // max(1, micro_tokens // len(rows[0].ids))) if rows else 0
-    return [
-        Batch(
-            *(mx.array(np.stack(column)) for column in zip(*rows[first::count], strict=True) if column[0] is not None)
-        )
-        for first in range(count)
-    ]
+    batches = []
+    for length in sorted({len(row.ids) for row in rows}):
+        alike = [row for row in rows if len(row.ids) == length]
+        count = -(-len(alike) // max(1, micro_tokens // length))
+        for first in range(count):
+            columns = zip(*alike[first::count], strict=True)
+            batches.append(Batch(*(mx.array(np.stack(column)) for column in columns if column[0] is not None)))
+    return batches
 
 
 class Blocks(Protocol):
@@ -134,6 +135,9 @@ class Feed:
     def _rows(self, position: int, count: int, context: int) -> Iterator[Row]:
         first, offset = divmod(position, self._length)
         blocks = [self._block(first + n) for n in range(-(-(offset + count * context) // self._length))]
+        if context == self._length:  # then a block is a row, even one that a long conversation has stretched
+            yield from blocks
+            return
         columns = [np.concatenate(column) for column in zip(*blocks, strict=True) if column[0] is not None]
         for start in range(offset, offset + count * context, context):
             yield Row(*(column[start : start + context] for column in columns))

@@ -2,15 +2,16 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from gabctl.data.corpus.pipeline import Corpus, reporting
+from gabctl.data.corpus.tally import Tally
 from gabctl.data.corpus.thread_pool import ThreadPool
+from gabctl.tokenizer import BytePairs
 from gabctl.tokenizer.characters import Characters, code_points
 from gabctl.tokenizer.gab.counting import PieceCounts
-from gabctl.tokenizer.gab.splitting import Rules
 from gabctl.tokenizer.texts import Texts
 
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
@@ -24,7 +25,7 @@ class Sample:
     max_bytes: int | None = None
     advance: Callable[[int], object] = lambda stored_bytes: None
     text_bytes: int = 0
-    skipped: int = 0
+    tally: Tally = field(default_factory=Tally)
 
     def rows(self, pool: ThreadPool) -> Iterator[Texts]:
         share = 1.0
@@ -39,15 +40,15 @@ class Sample:
                 rows = rows.take(self.text_bytes + np.cumsum(rows.lengths) - rows.lengths < self.max_bytes)
             passed += len(batch.rows)
             self.text_bytes += int(rows.lengths.sum())
-            self.skipped += batch.skipped
+            self.tally += batch.tally
             yield rows
 
 
-def count_pieces(sample: Sample, rules: Rules) -> PieceCounts:
+def count_pieces(sample: Sample, start: BytePairs) -> PieceCounts:
     by_thread: dict[int, PieceCounts] = {}
 
     def count(rows: Texts) -> None:
-        by_thread.setdefault(threading.get_ident(), PieceCounts(rules)).add(rows)
+        by_thread.setdefault(threading.get_ident(), PieceCounts(start.rules)).add(rows)
 
     with ThreadPool() as pool:
         for _ in pool.in_order(count, sample.rows(pool), lambda rows: len(rows.text)):

@@ -12,9 +12,10 @@ from gabctl.data.corpus.blocks import BLOCK_BYTES, Block, Parsed
 from gabctl.data.corpus.readers import read_blocks
 from gabctl.data.corpus.records import Reading
 from gabctl.data.corpus.sources import Source, Stream, Unreadable, open_source
+from gabctl.data.corpus.tally import Tally
 from gabctl.data.corpus.thread_pool import ThreadPool
 from gabctl.errors import InputError
-from gabctl.tokenizer import ChatTemplate, Vocabulary
+from gabctl.tokenizer import Vocabulary
 from gabctl.tokenizer.texts import Texts
 
 log = logging.getLogger(__name__)
@@ -31,7 +32,7 @@ class Cursor(NamedTuple):
 @dataclass(frozen=True)
 class TextBatch:
     rows: Texts
-    skipped: int
+    tally: Tally
     cursor: Cursor  # after it
 
     @property
@@ -50,14 +51,12 @@ class Corpus:
     """The same sources always give the same batches, whatever the number of threads."""
 
     def __init__(
-        self,
-        sources: Sequence[Source],
-        reading: Reading,
-        vocabulary: Vocabulary | None,
-        template: ChatTemplate | None = None,
+        self, sources: Sequence[Source], reading: Reading, vocabulary: Vocabulary | None, *, for_model: bool = True
     ) -> None:
-        self.sources, self.reading, self._vocabulary, self._template = sources, reading, vocabulary, template
-        self.first_fault: str | None = None
+        """Conversations are read for the vocabulary's template, unless it is not `for_model` but still to be learnt."""
+        self.sources, self.reading, self._vocabulary = sources, reading, vocabulary
+        self._template = vocabulary.template if vocabulary and reading.chat and for_model else None
+        self._warned = False
 
     @property
     def name(self) -> str:
@@ -98,41 +97,38 @@ class Corpus:
         if group:
             yield group, cursor
 
-    def _parse(self, group: tuple[list[Block], Cursor]) -> tuple[TextBatch, str | None]:
+    def _parse(self, group: tuple[list[Block], Cursor]) -> TextBatch:
         parsed = Parsed(self.reading, self._vocabulary, self._template)
         for block in group[0]:
             block.parse(parsed)
-        return TextBatch(parsed.rows(), parsed.skipped, group[1]), parsed.first_fault
+        rows = parsed.rows()
+        lacking = self._vocabulary.lacking(rows.text) if self._vocabulary else {}
+        tally = Tally(len(rows.text), parsed.skipped, parsed.first_fault, dict(parsed.left_out), dict(lacking))
+        return TextBatch(rows, tally, group[1])
 
     def batches(self, pool: ThreadPool, start: Cursor | None = None) -> Iterator[TextBatch]:
         """Read from the beginning, or from the `cursor` of an earlier batch."""
-        found, skipped = start is not None, 0
+        found, tally = start is not None, Tally()
         groups = self._groups(start or Cursor())
-        for batch, fault in pool.in_order(self._parse, groups, lambda group: sum(block.size for block in group[0])):
-            if fault and not self.first_fault:
-                self.first_fault = fault
-                log.warning(f"skipping bad input, first at {fault}")
+        for batch in pool.in_order(self._parse, groups, lambda group: sum(block.size for block in group[0])):
+            if batch.tally.first_fault and not self._warned:
+                self._warned = True
+                log.warning(f"skipping bad input, first at {batch.tally.first_fault}")
             found = found or len(batch.rows) > 0
-            skipped += batch.skipped
+            tally = tally if found else tally + batch.tally
             yield batch
         if not found:
-            cause = f"all {skipped:,} records were skipped" if skipped else "the input is empty"
-            raise InputError(f"{self.name}: {cause}, so there is nothing to read.")
+            raise InputError(f"{self.name}: {tally.why_empty()}, so there is nothing to read.")
 
-    def encode(self, rows: Texts, vocabulary: Vocabulary, *, separate: bool) -> Encoded:
+    def encode(self, rows: Texts, *, separate: bool) -> Encoded:
+        assert self._vocabulary
         try:
             if self._template:
                 return Encoded(*self._template.encode_rows(rows), int(rows.lengths.sum()))
-            ids, offsets = vocabulary.encode_rows(rows, separate=separate)
+            ids, offsets = self._vocabulary.encode_rows(rows, separate=separate)
         except InputError as error:
             raise InputError(f"{self.name}: {error}") from None
         return Encoded(ids, offsets, None, int(rows.lengths.sum()))
-
-
-def stored_bytes(sources: Sequence[Source]) -> int | None:
-    """The size of all the files, unless one is a pipe."""
-    sizes = [source.size for source in sources if source.size is not None]
-    return sum(sizes) if len(sizes) == len(sources) else None
 
 
 def reporting(batches: Iterator[TextBatch], advance: Callable[[int], object], done: int = 0) -> Iterator[TextBatch]:

@@ -1,8 +1,6 @@
-"""From INPUT arguments to files, and from a file to its bytes."""
+"""One file or pipe of a corpus, and its bytes."""
 
-import glob
 import io
-import logging
 import os
 import re
 import shutil
@@ -14,12 +12,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
-
-from gabctl.data.corpus.readers import SUFFIXES, format_of
-from gabctl.data.shards.folder import is_shard_folder
-from gabctl.errors import InputError
-
-log = logging.getLogger(__name__)
 
 BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 _CODECS = {"gzip": re.compile(rb"\x1f\x8b"), "zstd": re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")}
@@ -39,54 +31,20 @@ class Source:
     named: bool = True  # given by its own name, not found in a folder or by a pattern
 
 
-def _file(path: Path, *, named: bool) -> Source:
+def printable(path: Path) -> str:
+    return os.fsencode(path).decode(errors="replace")
+
+
+def file_source(path: Path, *, named: bool) -> Source:
     status = path.stat()
-    name = os.fsencode(path).decode(errors="replace")
-    return Source(name, path, status.st_size if stat.S_ISREG(status.st_mode) else None, status.st_mtime_ns, named)
+    size = status.st_size if stat.S_ISREG(status.st_mode) else None
+    return Source(printable(path), path, size, status.st_mtime_ns, named)
 
 
-def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path | None]:
-    """The corpus files under a folder in the order of their names, and a None for each entry that is left out."""
-    for entry in sorted(folder.iterdir()):
-        if entry.name.startswith("."):
-            yield None
-        elif not entry.is_dir():
-            yield entry if format_of(entry.name) else None
-        elif entry.resolve() in above or is_shard_folder(entry):
-            yield None
-        else:
-            yield from _walk(entry, above | {entry.resolve()})
-
-
-def _folder(folder: Path) -> list[Path]:
-    if is_shard_folder(folder):
-        raise InputError(f"{folder} holds shards, not text. Give the files that they were made from.")
-    entries = list(_walk(folder, frozenset([folder.resolve()])))
-    if left_out := entries.count(None):
-        log.info(f"{folder}: left out {left_out:,} hidden or of an unknown kind, of {len(entries):,} entries.")
-    return [entry for entry in entries if entry]
-
-
-def find_sources(inputs: Sequence[str | Path]) -> list[Source]:
-    """The files that files, folders, patterns and `-` stand for."""
-    sources = []
-    for given in map(str, inputs):
-        path = Path(given)
-        if not given:  # as from an unset variable; to `Path` it is the current folder
-            raise InputError("an input's name is empty. Name a file or folder, or . for this one.")
-        if given == "-":
-            sources.append(Source("stdin", None))
-        elif path.is_dir() or (glob.has_magic(given) and not path.exists()):
-            matches = [path] if path.is_dir() else sorted(map(Path, glob.glob(given, recursive=True)))  # noqa: PTH207
-            files = dict.fromkeys(file for match in matches for file in (_folder(match) if match.is_dir() else [match]))
-            if not files:
-                raise InputError(
-                    f"{given} has no corpus files. They end in {', '.join(SUFFIXES)}, then maybe .gz or .zst."
-                )
-            sources += [_file(file, named=False) for file in files]
-        else:
-            sources.append(_file(path, named=True))
-    return sources
+def stored_bytes(sources: Sequence[Source]) -> int | None:
+    """The size of all the files, unless one is a pipe."""
+    sizes = [source.size for source in sources if source.size is not None]
+    return sum(sizes) if len(sizes) == len(sources) else None
 
 
 class _Rewound(io.RawIOBase):

@@ -12,11 +12,11 @@ Result = TypeVar("Result")
 
 # One thread reads the files, and cannot feed more than these. Each also has 32 MB of caches.
 _MOST_THREADS = 8
-_MOST_BYTES_AHEAD = 20 << 20
 
 
 class ThreadPool(ThreadPoolExecutor):
-    def __init__(self) -> None:
+    def __init__(self, bytes_ahead: int = 20 << 20) -> None:
+        self._bytes_ahead = bytes_ahead
         self._count = min(threads.count(), _MOST_THREADS)
         super().__init__(self._count)
 
@@ -31,7 +31,7 @@ class ThreadPool(ThreadPoolExecutor):
                 while running and (
                     running[0][0].done()
                     or len(running) > 2 * self._count
-                    or weight + sum(held for _, held in running) > _MOST_BYTES_AHEAD
+                    or weight + sum(held for _, held in running) > self._bytes_ahead
                 ):
                     yield running.popleft()[0].result()
                 running.append((self.submit(work, item), weight))

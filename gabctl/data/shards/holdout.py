@@ -8,8 +8,11 @@ import numpy as np
 from gabctl.data.corpus.pipeline import TextBatch
 from gabctl.data.shards.row_keys import row_keys
 from gabctl.tokenizer import Vocabulary
-from gabctl.tokenizer.texts import CLOSES, LONGEST_WHOLE, MARKED, Texts
+from gabctl.tokenizer.texts import CLOSES, CONTINUES, LONGEST_WHOLE, MARKED, Texts
 
+USUAL_FRACTION = 0.01
+# That fraction of a small set of conversations is too few to judge a model by, so more are held out by default.
+_ENOUGH_CONVERSATIONS, _LARGEST_FRACTION = 200, 0.1
 _LOOK_AHEAD_BYTES = 64 << 20
 _LARGEST_SHARE = 1 / 4
 _TAIL_SHARE = 1 / 10
@@ -22,19 +25,19 @@ class HoldOut(msgspec.Struct):
     chosen: int | None = None
     tail_only: bool = False  # only the end of the chosen row is held out
 
-    def divide(self, rows: Texts, vocabulary: Vocabulary) -> tuple[Texts, Texts]:
-        """The training rows and the held-out ones."""
+    def divide(self, rows: Texts, vocabulary: Vocabulary) -> tuple[Texts, Texts, np.ndarray]:
+        """The training rows, the held-out ones, and which of `rows` those came from."""
         keys = row_keys(rows)
         held = keys < self.threshold
         if self.chosen is not None:
             held |= keys == self.chosen
         if not self.tail_only:
-            return rows.take(~held), rows.take(held)
+            return rows.take(~held), rows.take(held), held
         cuts = rows.ends.copy()
         cuts[held] = [_tail_start(rows, row, vocabulary) for row in np.flatnonzero(held).tolist()]
         held = cuts < rows.ends
         heads = Texts(rows.text, rows.begins, cuts, np.where(held, rows.flags & ~np.uint8(CLOSES), rows.flags))
-        return heads, Texts(rows.text, cuts, rows.ends, rows.flags).take(held)
+        return heads, Texts(rows.text, cuts, rows.ends, rows.flags | CONTINUES).take(held), held
 
 
 def _tail_start(rows: Texts, row: int, vocabulary: Vocabulary) -> int:
@@ -68,6 +71,29 @@ def choose_hold_out(batches: Iterator[TextBatch], fraction: float, chat: bool) -
     if chat and share == 1:
         return HoldOut(), iter(seen)
     return HoldOut(0, int(keys.min()), not chat and bool(share > max(_LARGEST_SHARE, fraction))), iter(seen)
+
+
+def choose_for_conversations(
+    batches: Iterator[TextBatch], stored_bytes: int | None
+) -> tuple[HoldOut, Iterator[TextBatch]]:
+    """Hold out a tenth of the conversations, but only as many as are enough, unless the usual fraction is more."""
+    seen: list[TextBatch] = []
+    rows = size = 0
+    fraction = USUAL_FRACTION
+    for batch in batches:
+        seen.append(batch)
+        rows, size = rows + len(batch.rows), size + batch.size
+        if rows * USUAL_FRACTION >= _ENOUGH_CONVERSATIONS:
+            break
+        if size > _LOOK_AHEAD_BYTES:  # long conversations; the files' size says how many there are
+            expected = rows * max((stored_bytes or 0) / max(batch.cursor.stored, 1), 1)
+            fraction = min(max(_ENOUGH_CONVERSATIONS / expected, USUAL_FRACTION), _LARGEST_FRACTION)
+            break
+    else:
+        keys = np.unique(np.concatenate([row_keys(batch.rows) for batch in seen]))
+        if count := min(int(len(keys) * _LARGEST_FRACTION), _ENOUGH_CONVERSATIONS):
+            return HoldOut(int(keys[count])), iter(seen)
+    return choose_hold_out(_replay(seen, batches), fraction, chat=True)
 
 
 def _replay(seen: list[TextBatch], rest: Iterator[TextBatch]) -> Iterator[TextBatch]:

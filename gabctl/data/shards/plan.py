@@ -1,0 +1,93 @@
+"""What a shard folder is made from, and the key that tells whether a folder was made from just that."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import TypeAlias
+
+import msgspec
+from xxhash import xxh3_128
+
+from gabctl.data.corpus.readers import suffix_of
+from gabctl.data.corpus.records import Reading
+from gabctl.data.corpus.sources import Source, file_source, stored_bytes
+from gabctl.data.corpus.thread_pool import ThreadPool
+from gabctl.tokenizer import Vocabulary
+
+# Given a title, a total and a unit, it yields a function to call with each amount that is done.
+ShowProgress: TypeAlias = Callable[[str, float | None, str], AbstractContextManager[Callable[[int], object]]]
+_Span: TypeAlias = tuple[Path, int, int]
+
+_SPAN_BYTES = 16 << 20
+_READ_BYTES = 256 << 10  # which stays in the processor's cache
+
+
+def no_progress(title: str, total: float | None, unit: str) -> AbstractContextManager[Callable[[int], object]]:
+    return nullcontext(lambda amount: None)
+
+
+def _span_groups(sources: Sequence[Source]) -> Iterator[list[_Span]]:
+    """The files' bytes in portions for a thread each: parts of a large file, or many small files."""
+    group: list[_Span] = []
+    size = 0
+    for source in sources:
+        assert source.path
+        for begin in range(0, source.size or 0, _SPAN_BYTES):
+            group.append((source.path, begin, min((source.size or 0) - begin, _SPAN_BYTES)))
+            if (size := size + group[-1][2]) >= _SPAN_BYTES:
+                yield group
+                group, size = [], 0
+    yield group
+
+
+def _digest(spans: list[_Span]) -> tuple[bytes, int]:
+    digest, buffer = xxh3_128(), memoryview(bytearray(_READ_BYTES))
+    for path, begin, left in spans:
+        with path.open("rb", buffering=0) as file:
+            file.seek(begin)
+            while left and (count := file.readinto(buffer[:left])):
+                digest.update(buffer[:count])
+                left -= count
+    return digest.digest(), sum(size for _, _, size in spans)
+
+
+@dataclass(frozen=True)
+class ShardPlan:
+    sources: Sequence[Source]
+    vocabulary: Vocabulary
+    reading: Reading
+    val_fraction: float | None = None  # None is the default for the kind and the size of the corpus
+    val_sources: Sequence[Source] = ()  # held out in place of a fraction
+
+    @property
+    def all_sources(self) -> list[Source]:
+        return [*self.sources, *self.val_sources]
+
+    def _settings(self) -> object:
+        vocabulary, usual = self.vocabulary, asdict(Reading())
+        framing = vocabulary.template.fingerprint if self.reading.chat else (vocabulary.start_ids, vocabulary.separator)
+        # A flag that a later release adds changes no key until it is used. These three change no token of the sources.
+        reading = replace(self.reading, include=(), exclude=(), skip_bad=False)
+        flags = {name: value for name, value in asdict(reading).items() if value != usual[name]}
+        files = [[(suffix_of(file.name), file.size) for file in split] for split in (self.sources, self.val_sources)]
+        return vocabulary.fingerprint, framing, flags, self.val_fraction, files
+
+    def key(self, progress: ShowProgress = no_progress) -> str | None:
+        """A hash of the settings and of every byte of the inputs, but not their paths or times. A pipe has none."""
+        if (total := stored_bytes(self.all_sources)) is None:
+            return None
+        key = hashlib.sha256(msgspec.json.encode(self._settings(), order="sorted"))
+        with ThreadPool() as pool, progress("Comparing", total, "B") as advance:
+            for digest, size in pool.in_order(_digest, _span_groups(self.all_sources), lambda spans: 0):
+                key.update(digest)
+                advance(size)
+        return key.hexdigest()[:16]
+
+    def is_untouched(self) -> bool:
+        """Whether the files are still as they were when they were listed."""
+        return all(
+            source.path and source.path.exists() and file_source(source.path, named=source.named) == source
+            for source in self.all_sources
+        )
