@@ -15,7 +15,7 @@ from typer.core import TyperCommand
 
 from gabctl import __version__
 from gabctl.cli import output
-from gabctl.errors import GabError, explained
+from gabctl.errors import GabError, explained, out_of_memory
 
 # A command's module in gabctl.cli, and its function (or its Typer, for a command with subcommands) there.
 COMMANDS = {
@@ -116,8 +116,10 @@ def run(arguments: list[str]) -> int:
         return 128 + signal.SIGINT
     except BrokenPipeError:
         return 128 + signal.SIGPIPE  # never 0, because a check or a run may have been cut short
-    except (GabError, OSError) as error:
-        failure = explained(error) if isinstance(error, OSError) else error
+    except Exception as error:
+        failure = out_of_memory(error) or (explained(error) if isinstance(error, OSError) else error)
+        if not isinstance(failure, GabError):
+            raise
         with suppress(OSError):  # the results so far come before the error
             sys.stdout.flush()
         output.error(str(failure))
