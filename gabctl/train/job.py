@@ -9,12 +9,11 @@ from msgspec.structs import replace as changed
 
 from gabctl.data.batches.feed import Feed
 from gabctl.errors import InputError
-from gabctl.formats import Provenance, StoredModel, find_model, read_model
+from gabctl.formats import Provenance, StoredModel, find_model, fingerprint, read_model
 from gabctl.model import GAB_1B, ModelConfig
 from gabctl.runs.folder import Identity, Kind
 from gabctl.train.datasets import open_data, repeats
 from gabctl.train.parameters import Parameters, choose_parameters
-from gabctl.train.parameters.base import fingerprint
 from gabctl.train.recipe import Recipe, built_in, defaults, find_recipe, overlay, parse_changes, read_tables, to_recipe
 from gabctl.train.recipe.schema import Notes
 from gabctl.train.recipe.shape import inherited_config, model_table, new_config

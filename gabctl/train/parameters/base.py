@@ -1,6 +1,5 @@
 """What the rest of training needs from any kind of parameters."""
 
-import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from functools import cached_property
@@ -12,7 +11,7 @@ import mlx.core as mx
 import numpy as np
 
 from gabctl import ops
-from gabctl.formats import StoredModel, parts, release, row_major
+from gabctl.formats import StoredModel, release
 from gabctl.train.recipe import Recipe
 
 Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
@@ -65,12 +64,3 @@ class Parameters(ABC):
     @abstractmethod
     def write_model(self, path: Path, trained: Arrays) -> None:
         """Write the ordinary model that the trained tensors amount to."""
-
-
-def fingerprint(model: StoredModel) -> str:
-    """Equal for the same values, in any file format."""
-    checksum = 0
-    for _, part, _ in parts(model, None):
-        checksum = zlib.crc32(row_major(ops.to_float32(part)).data, checksum)
-        release(part)
-    return f"{checksum:08x}"

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from gabctl import ops
-from gabctl.formats import cast_releasing, expert_part, file_name, release, row_major, weight_bytes, write_safetensors
+from gabctl.formats import cast_releasing, expert_part, weight_bytes, write_merged
 from gabctl.model import Tensor, tensors
 from gabctl.train.parameters.base import Arrays, Assemble, Parameters, Shapes, trainable
 
@@ -66,20 +66,4 @@ class Adapters(Parameters):
         return assemble
 
     def write_model(self, path: Path, trained: Arrays) -> None:
-        """Merged a matrix at a time, in float32: a quantised base's rounding would erase the adapters."""
-        pairs: dict[str, tuple[np.ndarray, np.ndarray]] = {}
-        for name, tensor in self._adapted.items():
-            expand, reduce = trained[f"{name}.expand"], trained[f"{name}.reduce"]
-            if tensor.stacked:
-                pairs |= {file_name(name, expert): pair for expert, pair in enumerate(zip(expand, reduce, strict=True))}
-            else:
-                pairs[name] = expand, reduce
-
-        def merge(name: str, weight: np.ndarray) -> np.ndarray:
-            if name not in pairs:
-                return trained.get(name, weight)
-            merged = row_major(weight) + np.matmul(*pairs[name])
-            release(weight)
-            return merged
-
-        write_safetensors(path, self.model, "f32", adjust=merge)
+        write_merged(path, self.model, trained)
