@@ -42,6 +42,10 @@ StopAfterOption = Annotated[
     int | None, typer.Option("--stop-after", min=1, metavar="STEPS", help="Save and stop after this many more steps.")
 ]
 RestartFlag = Annotated[bool, typer.Option("--restart", help="Move the old run aside and start again.")]
+RestartIfChangedFlag = Annotated[
+    bool,
+    typer.Option("--restart-if-changed", help="As --restart, but only if the recipe, data or starting model differ."),
+]
 ExtendFlag = Annotated[bool, typer.Option("--extend", help="Let the run go on to a larger length.")]
 WorkersOption = Annotated[
     int, typer.Option("--workers", min=1, max=64, help="Data-parallel processes on this machine.")
@@ -119,6 +123,7 @@ def _command(kind: Literal["pretrain", "finetune"], summary: str) -> Callable[..
         dry_run: DryRunFlag = False,
         stop_after: StopAfterOption = None,
         restart: RestartFlag = False,
+        restart_if_changed: RestartIfChangedFlag = False,
         extend: ExtendFlag = False,
         workers: WorkersOption = 1,
         device: DeviceOption = "auto",
@@ -146,11 +151,13 @@ def _command(kind: Literal["pretrain", "finetune"], summary: str) -> Callable[..
             return
 
         arguments = [kind, *(f"--set={change}" for change in changes), f"--device={device}", "--quiet", "--", recipe]
-        sitting = Sitting(folder, restart, extend, stop_after, workers, arguments)
+        sitting = Sitting(folder, restart, extend, stop_after, workers, arguments, restart_if_changed)
         with open_session(request, sitting) as session:
             outcome, leads, steps = _train(session), session.leads, session.job.recipe.train.steps
         if leads:
-            result = {key: getattr(outcome, key) for key in ("step", "steps_run", "tokens", "loss", "val_loss")}
+            result = {
+                key: getattr(outcome, key) for key in ("step", "model_step", "steps_run", "tokens", "loss", "val_loss")
+            }
             output.show(result | {"run": str(folder)} | ({"finished": outcome.finished} if as_json else {}), as_json)
             if not outcome.finished:
                 output.say(f"Stopped after step {outcome.step:,} of {steps:,}. Run the same command to resume.")

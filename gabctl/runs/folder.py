@@ -8,9 +8,9 @@ from typing import Any, Literal, TypeAlias, TypeVar
 import msgspec
 
 from gabctl.errors import InputError, check_version
-from gabctl.runs.metrics import MetricsLog
+from gabctl.runs.metrics import Metrics, MetricsLog
 
-VERSION = 1
+VERSION = 2  # from 2 on, a checkpoint may hold adapters alone
 MODEL_FILE = "model.safetensors"
 
 Kind: TypeAlias = Literal["pretrain", "finetune"]
@@ -23,6 +23,7 @@ class Identity(msgspec.Struct, frozen=True):
     kind: Kind
     data: tuple[str, ...]
     start: str
+    defaulted: tuple[str, ...] | None = None  # the recipe's keys that were worked out; version 1 does not say
     version: int = VERSION
 
 
@@ -104,14 +105,23 @@ class Run:
                 return {Path(path): 1.0}
         raise InputError(f"{self.recipe_file} names no data. Give the data on the command line.")
 
+    def final_metrics(self) -> Metrics:
+        """The line of the step whose weights are the finished run's model."""
+        last = self.metrics.latest()
+        if "model_step" not in last and self.setting("train", "keep_best"):  # version 1 always kept the lowest
+            return min(self.metrics.evaluations(), key=lambda metrics: metrics["val_loss"], default=last)
+        return self._evaluation(last.get("model_step")) or last
+
+    def _evaluation(self, step: int | None) -> Metrics:
+        return next((metrics for metrics in self.metrics.evaluations() if metrics["step"] == step), {})
+
     def scores(self, model: Path) -> dict[str, int | float]:
         """What was measured on the very weights in this file of the run."""
-        measured = self.metrics.evaluations()
-        if model.absolute() != self.model.absolute():
-            measured = [metrics for metrics in measured if metrics["step"] == _step(model.parent)]
-        elif measured and self.setting("train", "keep_best"):
-            measured = [min(measured, key=lambda metrics: metrics["val_loss"])]
-        return {key: measured[-1][key] for key in ("step", "tokens", "val_loss")} if measured else {}
+        final = model.absolute() == self.model.absolute()
+        metrics = self.final_metrics() if final else self._evaluation(_step(model.parent))
+        return (
+            {key: metrics[key] for key in ("step", "tokens", "val_loss")} if metrics.get("val_loss") is not None else {}
+        )
 
 
 def default_folder(recipe: str) -> Path:

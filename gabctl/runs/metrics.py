@@ -2,13 +2,10 @@
 
 import json
 import mmap
-import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeAlias
-
-import msgspec
 
 Metrics: TypeAlias = dict[str, Any]
 
@@ -58,16 +55,6 @@ class MetricsLog:
             lines = [_parse(line) for line in file if b'"val_loss"' in line]
         return [metrics for metrics in lines if metrics and isinstance(metrics.get("val_loss"), float)]
 
-    def cut(self, step: int) -> None:
-        """Drop the lines from this step on, which are about to be written again."""
-        end = next((end for end, metrics in self._backwards() if metrics["step"] < step), 0)
-        self.path.touch()
-        os.truncate(self.path, end)
-
-    def append(self, metrics: Metrics) -> None:
-        with self.path.open("ab") as file:
-            file.write(msgspec.json.encode(metrics) + b"\n")  # a number that is not finite becomes null
-
-    def sync(self) -> None:
-        with self.path.open("ab") as file:
-            os.fsync(file.fileno())
+    def end_before(self, step: int) -> int:
+        """The offset at which the lines before this step end."""
+        return next((end for end, metrics in self._backwards() if metrics["step"] < step), 0)

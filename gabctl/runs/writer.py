@@ -1,19 +1,22 @@
 """Changing a run's folder, which one process may do at a time."""
 
+import fcntl
 import logging
+import os
 import shutil
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
+from typing import BinaryIO
 
 import msgspec
-from filelock import FileLock, Timeout
 
-from gabctl.errors import InputError
-from gabctl.files import sync_folder, write_whole
+from gabctl.errors import GabError, InputError
+from gabctl.files import check_link, partial_output, sync_folder, write_whole
 from gabctl.runs.folder import MODEL_FILE, VERSION, Identity, Run, read_versioned
+from gabctl.runs.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
@@ -50,16 +53,55 @@ def _damage(checkpoint: Path) -> str | None:
 
 
 class RunWriter(Run):
+    """The folder may be deleted under a suspended process, and another run started in its place. So nothing is written
+    by its final name: it goes to an open file, or to a hidden one that is renamed while the lock is still this one's.
+    """
+
+    _lock: BinaryIO
+    _metrics_file: BinaryIO
+
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The system drops the lock when its process ends, however that happens."""
+        """The system drops the lock when its process ends. A run that never began leaves no folder behind."""
+        check_link(self.folder)
+        created = [folder for folder in (self.folder, *self.folder.parents) if not folder.exists()]
         self.folder.mkdir(parents=True, exist_ok=True)
-        try:
-            held = FileLock(self.folder / ".lock", blocking=False).acquire()
-        except Timeout:
-            raise InputError(f"another process is training {self.folder}. Stop it, or choose another -o.") from None
-        with held:
-            yield
+        with ExitStack() as self._open_files:
+            self._lock = self._open_files.enter_context((self.folder / ".lock").open("ab"))
+            try:
+                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(f"another process is training {self.folder}. Stop it, or choose another -o.") from None
+            try:
+                yield
+            finally:
+                if self._holds_lock() and not self.identity_file.exists():
+                    with suppress(OSError):
+                        Path(self._lock.name).unlink()
+                        for folder in created:
+                            folder.rmdir()
+
+    def _holds_lock(self) -> bool:
+        with suppress(OSError):
+            return os.path.samestat(os.fstat(self._lock.fileno()), Path(self._lock.name).stat())
+        return False
+
+    def require_lock(self) -> None:
+        if not self._holds_lock():
+            raise GabError(
+                f"{self.folder} was deleted, moved or replaced while this process was training it, so it has stopped"
+                " and left that place alone. If you moved the run, resume it with -o and its new name."
+            )
+
+    @contextmanager
+    def publishing(self, path: Path) -> Iterator[Path]:
+        """A hidden name for a file or folder, which takes the place of `path` once it is whole."""
+        self.require_lock()
+        with partial_output(path, path.parent, is_folder=True) as hidden:
+            yield hidden / path.name
+            self.require_lock()
+            (hidden / path.name).replace(path)
+        sync_folder(path.parent)
 
     def _entries(self) -> list[Path]:
         """What training wrote. Moved in this order, what stays behind is a sound run at every moment."""
@@ -74,13 +116,22 @@ class RunWriter(Run):
             )
         return self.model.exists() or self.checkpoint_folder.exists() or self.metrics.size > 0
 
-    def write_record(self, recipe: str, identity: Identity) -> None:
+    def begin(self, recipe: str, identity: Identity, step: int) -> None:
+        """Record what is trained, and drop the metrics from `step` on, which are about to be written again."""
         for path, content in (self.identity_file, msgspec.json.encode(identity)), (self.recipe_file, recipe.encode()):
-            with write_whole(path) as file:
+            with self.publishing(path) as partial, write_whole(partial) as file:
                 file.write(content)
+        self._metrics_file = self._open_files.enter_context(self.metrics.path.open("ab"))
+        self._metrics_file.truncate(self.metrics.end_before(step))
+
+    def append_metrics(self, metrics: Metrics) -> None:
+        self.require_lock()
+        self._metrics_file.write(msgspec.json.encode(metrics) + b"\n")  # a number that is not finite becomes null
+        self._metrics_file.flush()
 
     def move_aside(self) -> Path:
         """Move the run's files into a new folder beside this one. Other files stay."""
+        self.require_lock()
         folder = self.folder.resolve()
         aside = next(path for n in count(1) if not (path := folder.with_name(f"{folder.name}.old-{n}")).exists())
         aside.mkdir()
@@ -91,6 +142,7 @@ class RunWriter(Run):
 
     def reopen(self, step: int) -> Path:
         """Make a finished run unfinished, and return where its model went."""
+        self.require_lock()
         return self.model.replace(self.checkpoint_folder / f"final-{step}.safetensors")
 
     def remove_partial_files(self) -> None:
@@ -101,19 +153,14 @@ class RunWriter(Run):
     @contextmanager
     def new_checkpoint(self, step: int, keep: int) -> Iterator[Path]:
         """A folder for a model and a state file. It appears whole or not at all, and then the newest `keep` stay."""
-        folder = self.checkpoint(step)
-        partial = folder.with_name(f".{folder.name}.partial")
-        try:
-            self.metrics.sync()
+        os.fsync(self._metrics_file.fileno())
+        with self.publishing(self.checkpoint(step)) as partial:
             yield partial
             with write_whole(partial / _MANIFEST) as file:
                 file.write(msgspec.json.encode(_Manifest(VERSION, _checksums(partial))))
-            partial.rename(folder)
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
-        sync_folder(self.checkpoint_folder)
         sync_folder(self.folder)
         for old in self.checkpoints()[:-keep]:
+            self.require_lock()
             shutil.rmtree(old.rename(old.with_name(f".{old.name}.partial")))  # renamed, so it is never half there
 
     def newest_sound_checkpoint(self) -> Path:

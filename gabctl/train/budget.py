@@ -48,9 +48,9 @@ def estimate(parameters: Parameters) -> Budget:
     settings, shapes = parameters.recipe.train, parameters.shapes
     model, trained = 4 * count_parameters(parameters.model.config), _float32_bytes(shapes)
     optimizer = sum(map(_float32_bytes, make_optimizer(parameters.recipe).state_shapes(shapes).values()))
-    adapters = trained if parameters.frozen_bytes else 0
     # An old checkpoint goes only after the next is whole, and the final model takes the room of that extra one.
-    disk = (settings.keep_checkpoints + 1) * (model + adapters + optimizer) + settings.keep_best * trained
+    checkpoint = trained + optimizer
+    disk = settings.keep_checkpoints * checkpoint + max(checkpoint, model) + bool(settings.keep_best) * trained
     disk += settings.steps * (_METRICS_LINE_BYTES + 8 * parameters.model.config.experts)
     return Budget(parameters.frozen_bytes + 2 * trained + optimizer, _activation_bytes(parameters), disk)
 

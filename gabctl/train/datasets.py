@@ -10,6 +10,7 @@ from gabctl.data import Shards, open_shards
 from gabctl.data.batches.feed import Dataset, Feed, TextBlocks
 from gabctl.data.batches.packing import ChatBlocks
 from gabctl.errors import InputError
+from gabctl.files import check_link
 from gabctl.formats import StoredModel
 from gabctl.runs.folder import Kind
 from gabctl.tokenizer import Vocabulary
@@ -68,6 +69,7 @@ def _how_to_make(kind: Kind, recipe: Recipe, folder: str) -> str:
 
 
 def _open(kind: Kind, recipe: Recipe, folder: str) -> Shards:
+    check_link(Path(folder))
     if not Path(folder).is_dir():
         cause = "is a file, not a shard folder" if Path(folder).exists() else "does not exist"
         raise InputError(

@@ -17,6 +17,7 @@ from gabctl.train.parameters import Parameters, choose_parameters
 from gabctl.train.recipe import Recipe, built_in, defaults, find_recipe, overlay, parse_changes, read_tables, to_recipe
 from gabctl.train.recipe.schema import Notes
 from gabctl.train.recipe.shape import inherited_config, model_table, new_config
+from gabctl.train.resuming import Record
 from gabctl.train.schedule import Stage, stages
 
 _ASSUMED_TOKENS = 1_000_000
@@ -41,19 +42,26 @@ class Job:
         return self.parameters.model.config
 
     @property
+    def record(self) -> Record:
+        return Record(self.recipe, self.identity)
+
+    @property
     def stages(self) -> list[Stage]:
         return stages(self.recipe.train, self.recipe.train.steps)
 
 
-def resolve(request: Request, earlier: Recipe | None = None, workers: int = 1, *, dry: bool = False) -> Job:
-    """Work out all that the recipe leaves open. What depends on the machine or the length stays as it was `earlier`.
+def resolve(request: Request, earlier: Record | None = None, workers: int = 1, *, dry: bool = False) -> Job:
+    """Work out all that the recipe leaves open. What an `earlier` sitting worked out stays as it was.
 
     A `dry` job assumes whatever data or starting model is missing, and says so in its notes.
     """
     kind, file, notes = request.kind, find_recipe(request.recipe), Notes()
     tables, changes = read_tables(file), parse_changes(request.changes)
-    kept = {key: getattr(earlier.train, key) for key in ("micro_tokens", "eval_every")} if earlier else {}
-    recipe = to_recipe(overlay({"train": kept}, overlay(tables, changes)))
+    if not tables:
+        raise InputError(f"{file} is empty, so it is no recipe. `gabctl recipe show mini` prints one to start from.")
+    given = overlay(tables, changes)
+    open_keys = defaults.open_keys(given)
+    recipe = to_recipe(overlay(earlier.kept(open_keys) if earlier else {}, given))
 
     settings, base = recipe.train, None
     if settings.start:
@@ -78,7 +86,8 @@ def resolve(request: Request, earlier: Recipe | None = None, workers: int = 1, *
 
     settings = defaults.with_contexts(settings, kind, model.config.context)
     feed = data.feed(settings, notes) if data else None
-    by_passes = not (settings.steps or settings.tokens)
+    by_passes = not given.get("train", {}).keys() & {"steps", "tokens"}
+    settings = defaults.with_keep_best(settings, kind, length_given="train.steps" not in open_keys)
     if not data and (by_passes or not settings.tokens_per_step):
         notes.append((logging.INFO, f"Without the data, these figures assume {_ASSUMED_TOKENS:,} tokens of it."))
     settings = defaults.with_steps(settings, kind, feed.tokens if feed else _ASSUMED_TOKENS, workers, notes)
@@ -88,5 +97,6 @@ def resolve(request: Request, earlier: Recipe | None = None, workers: int = 1, *
     recipe = changed(recipe, model=shape, data=data.settings if data else recipe.data, train=settings)
     recipe = defaults.with_learning_rate(recipe, kind)
 
-    identity = Identity(kind, data.fingerprints if data else (), fingerprint(base) if base and not dry else "")
-    return Job(recipe, choose_parameters(model, recipe), feed, identity, notes)
+    start = fingerprint(base) if base and not dry else ""
+    identity = Identity(kind, data.fingerprints if data else (), start, open_keys)
+    return Job(recipe, choose_parameters(model, recipe, start), feed, identity, notes)

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from gabctl import ops
-from gabctl.errors import GabError, InputError
+from gabctl.errors import FileChangedError, GabError, InputError
 from gabctl.infer.estimates import mix
 from gabctl.runs.folder import Run
 from gabctl.runs.metrics import Metrics
@@ -16,7 +16,7 @@ from gabctl.train.budget import memory_in_use
 from gabctl.train.checkpoints import Checkpoints, Progress
 from gabctl.train.distributed.team import WorkerLostError
 from gabctl.train.job import Job
-from gabctl.train.schedule import learning_rate, stage_at
+from gabctl.train.schedule import next_step
 from gabctl.train.signals import kept_awake, stop_on_signals
 from gabctl.train.step import Trainer
 
@@ -27,9 +27,10 @@ _MOST_SKIPPED_STEPS = 5
 
 class Outcome(NamedTuple):
     step: int
+    model_step: int  # the step whose weights are the run's model
     steps_run: int = 0
     tokens: int = 0
-    loss: float | None = None
+    loss: float | None = None  # at `model_step`
     val_loss: float | None = None  # of a finished run's model; otherwise the latest
     finished: bool = False
     interrupted: bool = False
@@ -37,8 +38,8 @@ class Outcome(NamedTuple):
 
 def finished_outcome(run: Run, step: int, steps_run: int) -> Outcome:
     """It is read from the run's metrics, so it outlasts the checkpoints."""
-    last, val_loss = run.metrics.latest(), run.scores(run.model).get("val_loss")
-    return Outcome(step, steps_run, last.get("tokens", 0), last.get("loss"), val_loss, finished=True)
+    kept, tokens = run.final_metrics(), run.metrics.latest().get("tokens", 0)
+    return Outcome(step, kept.get("step", step), steps_run, tokens, kept.get("loss"), kept.get("val_loss"), True)
 
 
 class Loop:
@@ -84,15 +85,15 @@ class Loop:
             self.checkpoints.write_final_model(self.trainer.weights, progress)
             return finished_outcome(self.checkpoints.run, progress.step, steps_run)
         interrupted = not settled or progress.step < self.last_step
-        loss = progress.metrics.get("loss")
-        return Outcome(progress.step, steps_run, progress.tokens, loss, progress.val_loss, finished, interrupted)
+        step, loss = progress.step, progress.metrics.get("loss")
+        return Outcome(step, step, steps_run, progress.tokens, loss, progress.val_loss, finished, interrupted)
 
     @contextmanager
     def _saving_on_failure(self) -> Iterator[None]:
-        """A lost worker, a bad shard or a closed stderr never strikes in mid-update, so the last step is whole."""
+        """A lost worker, a changed file or a closed stderr never strikes in mid-update, so the last step is whole."""
         try:
             yield
-        except (WorkerLostError, InputError, OSError):
+        except (WorkerLostError, FileChangedError, InputError, OSError):
             if self.checkpoints and self._unsaved:
                 with suppress(GabError):
                     self._write_checkpoint(self.checkpoints)
@@ -107,14 +108,13 @@ class Loop:
     def _step(self) -> bool:
         """Take the next step, unless a worker is told to stop."""
         began, progress, number = time.monotonic(), self.progress, self.progress.step + 1
-        stage = stage_at(self.settings, number)
-        batches, position = self.feed.take(progress.position, stage.rows, stage.context, self.settings.micro_tokens)
-        lr = learning_rate(self.job.recipe.optimizer, number, self.settings.steps)
+        lr, context, rows = next_step(self.job.recipe, number, progress.metrics)
+        batches, position = self.feed.take(progress.position, rows, context, self.settings.micro_tokens)
         result = self.trainer.step(batches, lr, seed=self.settings.seed << 64 | number, stop=self.stop)
         if result is None:
             return False
 
-        seconds, tokens = time.monotonic() - began, stage.rows * stage.context
+        seconds, tokens = time.monotonic() - began, rows * context
         progress.step, progress.position, progress.updates = number, position, self.trainer.updates
         progress.tokens += tokens
         progress.seconds += seconds
@@ -124,7 +124,7 @@ class Loop:
             "tokens": progress.tokens,
             "loss": result.loss,
             "lr": lr,
-            "context": stage.context,
+            "context": context,
             "gradient_norm": result.gradient_norm,
             "seconds": round(progress.seconds, 3),
             "tokens_per_second": round(tokens / seconds, 1),
@@ -143,13 +143,14 @@ class Loop:
         """Measure what is due after the latest step, and write its line. False if a stop cut the measuring short."""
         progress, settings = self.progress, self.settings
         if progress.step == 0:
-            if not settings.keep_best:
+            if not (settings.keep_best or self.job.identity.kind == "finetune"):
                 return True
             progress.metrics = {"step": 0, "tokens": 0, "loss": None, "lr": 0.0, "context": self.job.stages[0].context}
-        due = progress.step % settings.eval_every == 0 or progress.step == settings.steps
-        settled = not due or "val_loss" in progress.metrics or self._evaluate()
+        progress.metrics.pop("model_step", None)  # from before the run was extended
+        due = progress.step % settings.eval_every == 0 and "val_loss" not in progress.metrics
+        settled = self._evaluate() if due or progress.step == settings.steps else True
         if self.checkpoints:
-            self.checkpoints.run.metrics.append(progress.metrics)
+            self.checkpoints.run.append_metrics(progress.metrics)
         if progress.skipped >= _MOST_SKIPPED_STEPS:
             raise self._diverged(f"{progress.skipped} steps in a row had a loss or gradient that is not finite")
         return settled
@@ -162,14 +163,18 @@ class Loop:
                     return False
                 losses[dataset.name] = loss
                 shares.append(float(dataset.share))
-        if losses:
-            val_loss = mix(list(losses.values()), shares)
+        val_loss = mix(list(losses.values()), shares) if losses else None
+        if val_loss:
             progress.metrics["val_loss"] = progress.val_loss = val_loss.value
             if len(self.feed.datasets) > 1:
                 progress.metrics["val_losses"] = {name: loss.value for name, loss in losses.items()}
             if self.settings.keep_best and self.checkpoints:
-                self.checkpoints.offer_best(self.trainer.weights, progress)
+                self.checkpoints.offer_best(self.trainer.weights, progress.step, val_loss)
             self.team.gather(None, "best")
+        if progress.step == settings.steps and self.checkpoints:
+            progress.metrics["model_step"] = self.checkpoints.best.step_to_keep(
+                progress.step, val_loss, settings.keep_best
+            )
         return True
 
     def _write_checkpoint(self, checkpoints: Checkpoints) -> None:

@@ -1,10 +1,10 @@
-"""Whether a job is the one that a run was started with."""
+"""What a run was started with, and whether a job is the same."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 from gabctl.runs.folder import Identity, Run
-from gabctl.train.job import Job
-from gabctl.train.recipe import Recipe, differences, read_tables, to_recipe
+from gabctl.train.recipe import Recipe, Tables, differences, read_tables, to_recipe, values
 
 # Data and starting weights are compared by content, so their paths are free too.
 _FREE_KEYS = {"train.checkpoint_minutes", "train.keep_checkpoints", "train.stall_seconds", "train.from", "data.path"}
@@ -12,8 +12,6 @@ _MEASURING_KEYS = {"train.eval_every", "train.eval_tokens"}
 
 
 class Record(NamedTuple):
-    """What a run was started with."""
-
     recipe: Recipe
     identity: Identity
 
@@ -21,12 +19,29 @@ class Record(NamedTuple):
     def of(cls, run: Run) -> "Record":
         return cls(to_recipe(read_tables(run.recipe_file)), run.identity())
 
-    def changes(self, job: Job) -> dict[str, str]:
+    def kept(self, open_keys: Collection[str]) -> Tables:
+        """The values of the keys that were left open then, and are now."""
+        keys = set(open_keys).intersection(open_keys if self.identity.defaulted is None else self.identity.defaulted)
+        keys |= {"train.micro_tokens", "train.eval_every"}
+        if "train.steps" not in open_keys:  # its default follows from whether the length is given
+            keys.discard("train.keep_best")
+        tables: Tables = {}
+        for key, value in values(self.recipe).items():
+            if key in keys and value is not None:
+                table, name = key.split(".")
+                tables.setdefault(table, {})[name] = value
+        return tables
+
+    def changes(self, job: "Record") -> dict[str, str]:
         """How the job differs, in all that can alter the result: a phrase for each key or input."""
         recipe, identity = self
         free = _FREE_KEYS if recipe.train.keep_best else _FREE_KEYS | _MEASURING_KEYS
         if list(recipe.data.mix.values()) == list(job.recipe.data.mix.values()):
             free = free | {"data.mix"}
+        if all(
+            "train.keep_best" in (side.defaulted or ()) or side.defaulted is None for side in (identity, job.identity)
+        ):
+            free = free | {"train.keep_best"}
         changes = {}
         if identity.kind != job.identity.kind:
             changes["kind"] = f"the command was {identity.kind} and is now {job.identity.kind}"

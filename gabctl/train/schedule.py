@@ -6,13 +6,15 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import NamedTuple
 
-from gabctl.train.recipe.schema import OptimizerSettings, TrainSettings
+from gabctl.runs.metrics import Metrics
+from gabctl.train.recipe.schema import OptimizerSettings, Recipe, TrainSettings
 
 # How much of the fall from the peak to the final learning rate is left, by the share done of the fall's steps.
 DECAYS: dict[str, Callable[[float], float]] = {
     "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
     "linear": lambda done: 1 - done,
 }
+_FEWEST_CLIMBING_STEPS = 50
 
 
 def warmup_steps(settings: OptimizerSettings, steps: int) -> int:
@@ -55,7 +57,7 @@ def stages(settings: TrainSettings, steps: int) -> list[Stage]:
     ]
 
 
-def stage_at(settings: TrainSettings, step: int) -> Stage:
+def _stage_at(settings: TrainSettings, step: int) -> Stage:
     return next(stage for stage in stages(settings, settings.steps) if step in stage.steps)
 
 
@@ -66,3 +68,20 @@ def total_tokens(settings: TrainSettings, steps: int) -> int:
 def steps_for(settings: TrainSettings, tokens: int) -> int:
     """The fewest steps that hold this many tokens."""
     return 1 + bisect_left(range(1, min(tokens, 2**53)), tokens, key=lambda steps: total_tokens(settings, steps))
+
+
+def next_step(recipe: Recipe, step: int, previous: Metrics) -> tuple[float, int, int]:
+    """A step's learning rate, context and rows, given the metrics of the step before.
+
+    That one was off the schedule if the run has been extended. The learning rate then climbs to the longer schedule
+    no faster than in a warm-up, and the context stays as long as it has become.
+    """
+    optimizer, settings = recipe.optimizer, recipe.train
+    lr, context = learning_rate(optimizer, step, settings.steps), _stage_at(settings, step).context
+    if step > 1:
+        if previous["lr"] < 0.999 * learning_rate(optimizer, step - 1, settings.steps):
+            climb = optimizer.lr / max(warmup_steps(optimizer, settings.steps), _FEWEST_CLIMBING_STEPS)
+            lr = min(lr, previous["lr"] + climb)
+        if previous["context"] > _stage_at(settings, step - 1).context:
+            context = max(context, previous["context"])
+    return lr, context, max(1, settings.tokens_per_step // context)

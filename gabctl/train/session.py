@@ -38,6 +38,7 @@ class Sitting:
     stop_after: int | None = None
     workers: int = 1
     worker_arguments: Sequence[str] = ()  # the command line of the other workers on this machine
+    restart_if_changed: bool = False
 
 
 @dataclass(frozen=True)
@@ -66,18 +67,23 @@ def open_session(request: Request, sitting: Sitting) -> Iterator[Session]:
     backend = launch.launcher_backend()
     if backend and sitting.workers > 1:
         raise InputError("a launcher has started the workers already. Leave out --workers.")
-    team = launch.join(backend) if backend else Team()
+    team = launch.join(backend, launch.JOIN_SECONDS) if backend else Team()
     with ExitStack() as stack:
         yield _lead(request, sitting, team, stack) if team.leads else _follow(request, team)
 
 
 def _lead(request: Request, sitting: Sitting, team: Team, stack: ExitStack) -> Session:
     run, workers = RunWriter(sitting.folder), team.size * sitting.workers
-    if existed := run.folder.exists():
-        stack.enter_context(run.locked())
+    stack.enter_context(run.locked())
     record = Record.of(run) if run.has_trained() and not sitting.restart else None
-    job = resolve(request, record and record.recipe, workers)
-    _check_folder(job, record, sitting)
+    job = resolve(request, record, workers)
+    if record and (refusal := _refusal(job, record, sitting)):
+        if not sitting.restart_if_changed:
+            raise InputError("\n".join(refusal))
+        log.info(refusal[0])
+        record, job = None, resolve(request, None, workers)
+    if job.recipe.train.start and Path(job.recipe.train.start).is_relative_to(run.folder.resolve()):
+        raise InputError(f"the starting model lies in {run.folder}, which this run would write to. Choose another -o.")
     steps = job.recipe.train.steps
     if record and run.model.exists() and record.recipe.train.steps == steps:
         log.info(
@@ -93,8 +99,6 @@ def _lead(request: Request, sitting: Sitting, team: Team, stack: ExitStack) -> S
         budget.memory_shortfall(job.parameters, sitting.workers),
         budget.disk_shortfall(job.parameters, run.folder, held),
     )
-    if not existed:
-        stack.enter_context(run.locked())
     _announce(job, workers)
     checkup.require_right_numbers(job.recipe.train.precision)
     if sitting.workers > 1:
@@ -109,8 +113,7 @@ def _lead(request: Request, sitting: Sitting, team: Team, stack: ExitStack) -> S
         log.info(f"Moved the old run to {run.move_aside()}.")
     if run.model.exists():
         log.info(f"The model of the shorter run is now {run.reopen(progress.step)}.")
-    run.write_record(to_toml(job.recipe), job.identity)
-    run.metrics.cut(progress.step)
+    run.begin(to_toml(job.recipe), job.identity, progress.step)
     verb = f"Resuming {run.folder} after step {progress.step:,} of" if resumed else f"Training {run.folder} for"
     where = f"the {ops.current_device().upper()}" + f" with {team.size} workers" * (team.size > 1)
     log.info(f"{verb} {steps:,}{'' if resumed else ' steps'} on {where}.")
@@ -122,13 +125,13 @@ def _lead(request: Request, sitting: Sitting, team: Team, stack: ExitStack) -> S
 def _follow(request: Request, team: Team) -> Session:
     orders = msgspec.json.decode(team.broadcast(b""), type=_Orders)
     record = Record(to_recipe(parse_tables(orders.recipe, "the recipe of worker 0")), orders.identity)
-    job, progress, last_step = resolve(request, record.recipe, team.size), orders.progress, orders.last_step
-    if changes := record.changes(job):
+    job, progress, last_step = resolve(request, record, team.size), orders.progress, orders.last_step
+    if changes := record.changes(job.record):
         raise InputError(
             f"worker {team.rank} differs from worker 0: {'; '.join(changes.values())}. Give both the same."
         )
     if progress is None:
-        return Session(job, False, last_step, last_step, lambda _: Outcome(last_step, finished=True))
+        return Session(job, False, last_step, last_step, lambda _: Outcome(last_step, last_step, finished=True))
     budget.require(budget.memory_shortfall(job.parameters, 1))
     checkup.require_right_numbers(job.recipe.train.precision)
     trainer = _trainer(job, team, zeros(job.parameters.shapes) if progress.step else job.parameters.initial())
@@ -139,20 +142,17 @@ def _give_orders(team: Team, job: Job, progress: Progress | None, last_step: int
     team.broadcast(msgspec.json.encode(_Orders(to_toml(job.recipe), job.identity, progress, last_step)))
 
 
-def _check_folder(job: Job, record: Record | None, sitting: Sitting) -> None:
-    """Refuse a job that would overwrite its own start, or that is not the folder's."""
-    if job.recipe.train.start and Path(job.recipe.train.start).is_relative_to(sitting.folder.resolve()):
-        raise InputError(
-            f"the starting model lies in {sitting.folder}, which this run would write to. Choose another -o."
-        )
-    if record and (changes := record.changes(job)):
-        only_longer = list(changes) == ["train.steps"] and job.recipe.train.steps > record.recipe.train.steps
-        if not (only_longer and sitting.extend):
-            raise InputError(
-                f"{sitting.folder} was started differently: {'; '.join(changes.values())}.\n"
-                f"{'Pass --extend to go on to the new length' if only_longer else 'Undo that'}, choose another -o,"
-                " or pass --restart to move the old run aside."
-            )
+def _refusal(job: Job, record: Record, sitting: Sitting) -> tuple[str, str] | None:
+    """Why the job cannot go on from the recorded run, and what to do about it."""
+    changes = record.changes(job.record)
+    only_longer = list(changes) == ["train.steps"] and job.recipe.train.steps > record.recipe.train.steps
+    if not changes or (only_longer and sitting.extend):
+        return None
+    advice = "Pass --extend to go on to the new length" if only_longer else "Undo that"
+    return (
+        f"{sitting.folder} was started differently: {'; '.join(changes.values())}.",
+        f"{advice}, choose another -o, or pass --restart to move the old run aside.",
+    )
 
 
 def _announce(job: Job, workers: int) -> None:
@@ -169,5 +169,7 @@ def _announce(job: Job, workers: int) -> None:
 
 def _trainer(job: Job, team: Team, weights: ops.Tree, state: dict[str, ops.Tree] | None = None) -> Trainer:
     team.stall_seconds = job.recipe.train.stall_seconds
-    assemble, objective = job.parameters.assembler(), OBJECTIVES[job.identity.kind](job.recipe)
-    return Trainer(job.config, weights, job.recipe, state=state, assemble=assemble, objective=objective, team=team)
+    objective = OBJECTIVES[job.identity.kind](job.recipe)
+    return Trainer(
+        job.config, weights, job.recipe, state=state, parameters=job.parameters, objective=objective, team=team
+    )

@@ -14,7 +14,7 @@ from gabctl.model import ModelConfig, Transformer
 from gabctl.train.distributed.team import Team
 from gabctl.train.objectives import NextToken, Objective
 from gabctl.train.optimizers import make_optimizer
-from gabctl.train.parameters import Assemble, zeros
+from gabctl.train.parameters import Parameters, zeros
 from gabctl.train.recipe import Recipe
 
 
@@ -28,7 +28,7 @@ class StepResult(NamedTuple):
 class Trainer:
     """Trains float32 `weights`, in place on a CPU, with the recipe's precision, optimizer and routing.
 
-    `state` is the optimizer's, on a resume. `assemble` makes the model's weights from the trained ones, if they differ.
+    `state` is the optimizer's, on a resume. `parameters` says what the weights are, if not a whole model's.
     """
 
     def __init__(
@@ -38,12 +38,14 @@ class Trainer:
         recipe: Recipe,
         *,
         state: dict[str, ops.Tree] | None = None,
-        assemble: Assemble = dict,
+        parameters: Parameters | None = None,
         objective: Objective | None = None,
         team: Team | None = None,
     ) -> None:
         self.config, self.weights, self.recipe = config, weights, recipe
-        self._assemble, self._objective, self.team = assemble, objective or NextToken(recipe), team or Team()
+        self._assemble = parameters.assembler() if parameters else dict
+        self._check = parameters.check if parameters else lambda: None
+        self._objective, self.team = objective or NextToken(recipe), team or Team()
         self._optimizer = make_optimizer(recipe)
         self._shapes = shapes = {name: weight.shape for name, weight in weights.items()}
         self.state = state or {name: zeros(tree) for name, tree in self._optimizer.state_shapes(shapes).items()}
@@ -52,7 +54,7 @@ class Trainer:
         self._accumulator = cache(lambda batch_type: ops.accumulator(partial(self._loss, batch_type)))
 
     def _model(self, weights: ops.Tree) -> Transformer:
-        return Transformer(self.config, self._assemble(weights), self.recipe.train.precision)
+        return Transformer(self.config, self._assemble(weights), self.recipe.train.precision, self._check)
 
     def _loss(
         self, batch_type: type, weights: ops.Tree, scale: mx.array, share: mx.array, seed: mx.array, *arrays: mx.array
@@ -93,6 +95,7 @@ class Trainer:
             inputs = mx.array(1 / sum(counts)), mx.array(shares[index]), mx.array(int(dropout_seed), mx.uint32)
             add = self._accumulator(type(batches[index]))
             reports[index], self._gradients = add(self.weights, self._gradients, *inputs, *batches[index])
+        self._check()
         mine = {index: self._metrics(report, batches[index], shares[index]) for index, report in reports.items()}
         if (parts := self.team.collect(mine, len(batches), "step")) is None:
             self._clear_gradients()

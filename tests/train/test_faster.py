@@ -78,6 +78,11 @@ def test_two_workers_match_one_with_muon(gabctl, pretrain, tmp_path):
     assert column(tmp_path / "two", "loss") == pytest.approx(column(tmp_path / "one", "loss"), abs=1e-4)
 
 
+@pytest.mark.parametrize("narrow", [{"model_hidden": 1}, {"model_dim": 1, "model_heads": 1, "model_head_dim": 2}])
+def test_muon_takes_a_dimension_of_1(gabctl, pretrain, narrow):
+    assert gabctl(*pretrain, *MUON, *sets(train_steps=5, **narrow), "--json").json["loss"] < 8
+
+
 def test_muon_trains_adapters(gabctl, base, chats, tmp_path):
     gabctl("finetune", "lora", "--from", base, "--data", chats, *sets(optimizer_name="muon", train_steps=8), "-o", "a")
     first, *_, last = column(tmp_path / "a", "val_loss")

@@ -38,26 +38,6 @@ def test_steps_are_sized_from_the_data(gabctl, base, chats, tmp_path):
     assert small["steps"] < large["steps"]
 
 
-@pytest.mark.parametrize("recipe", ["finetune", "lora"])
-def test_a_run_ends_with_the_best_model_that_it_saw_across_a_resume(gabctl, base, recipe, tmp_path):
-    # One conversation is soon memorised, at the cost of the others.
-    (tmp_path / "val.jsonl").write_text('{"question": "the king", "answer": "my love is good"}\n')
-    one = shard(tmp_path / "one", exchanges(0, 1), "--chat", "--val", tmp_path / "val.jsonl")
-    changes = sets(train_steps=30, train_eval_every=1, train_tokens_per_step=32, optimizer_lr=0.02)
-    line = "finetune", recipe, "--from", base, "--data", one, *changes, "--json"
-    gabctl(*line, "-o", "run", "--stop-after", 29)
-    result, losses = gabctl(*line, "-o", "run").json, column(tmp_path / "run", "val_loss")
-    assert result["val_loss"] == min(losses) < min(losses[0], losses[-1]) - 0.1
-    assert gabctl("eval", "-m", "run", "--json").json["loss"] == pytest.approx(min(losses), abs=0.02)
-    gabctl(*line, "-o", "whole")
-    assert tensor_bytes(tmp_path / "run") == tensor_bytes(tmp_path / "whole")
-
-
-def test_a_run_that_never_improves_keeps_its_start_and_says_so(gabctl, tune, base, tmp_path):
-    result = gabctl("finetune", "finetune", *tune, *sets(optimizer_lr=10, train_steps=3), "-o", "run")
-    assert "never lowered" in result.stderr and tensor_bytes(tmp_path / "run") == tensor_bytes(base)
-
-
 def test_conversations_longer_than_the_context_are_counted(gabctl, base, tmp_path):
     records = [*exchanges(0, 20), {"question": "the king " * 40, "answer": "no"}]
     data = shard(tmp_path / "data", records, "--chat", "--val-fraction", "0")
@@ -83,11 +63,11 @@ def test_a_fine_tuning_that_cannot_fit_names_lora(monkeypatch):
 @pytest.mark.parametrize(("dtype", "embedding"), [("f32", "true"), ("q4", "true"), ("f32", "false")])
 def test_the_merged_model_gives_the_adapters_logits(gabctl, base, chats, dtype, embedding, tmp_path):
     gabctl("convert", base, "start.safetensors", "--dtype", dtype)
-    changes = sets(train_steps=6, train_keep_best="false", lora_embedding=embedding)
+    changes = sets(train_steps=6, lora_embedding=embedding)
     gabctl("finetune", "lora", "--from", "start.safetensors", "--data", chats, *changes, "-o", "run")
     start, merged, ids = read_model("start.safetensors"), load_model("run"), list(range(300, 330))
-    state, _ = read_tensors(tmp_path / "run/checkpoints/step-00000006/state.safetensors")
-    adapters = {name.removeprefix("adapters/"): trainable(array) for name, array in state.items()}
+    stored, _ = read_tensors(tmp_path / "run/checkpoints/step-00000006/model.safetensors")
+    adapters = {name: trainable(array) for name, array in stored.items()}
     with ops.use_definitions():
         assemble = Adapters(start, load_recipe("lora", ["train.precision=f32"])).assembler()
         adapted = np.array(Transformer(start.config, assemble(adapters)).logits(ids))

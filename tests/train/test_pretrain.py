@@ -55,6 +55,7 @@ def test_mixed_folders_each_get_a_held_out_loss(gabctl, tiny, text, other_text, 
     last = metrics(tmp_path / "run")[-1]
     own, other = last["val_losses"][str(text)], last["val_losses"][str(other_text)]
     assert own != other and last["val_loss"] == pytest.approx(0.75 * own + 0.25 * other)
+    assert gabctl("eval", "-m", "run", "--json").json["loss"] == pytest.approx(last["val_loss"], abs=0.02)
 
 
 def test_passing_over_the_data_again_is_told(gabctl, pretrain):

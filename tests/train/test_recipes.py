@@ -55,8 +55,8 @@ def test_setting_one_length_replaces_the_others(gabctl, text):
 
 
 def test_odd_paths_survive_the_resolved_recipe():
-    recipe = load_recipe("mini", ['data.path=a "b"\\c\n[é]😀\x7f'])
-    assert to_recipe(parse_tables(to_toml(recipe), "")).data.path == 'a "b"\\c\n[é]😀\x7f'
+    recipe = load_recipe("mini", ['data.path=a "b"\\c\n[é]😀\x1b\x7f'])
+    assert to_recipe(parse_tables(to_toml(recipe), "")).data.path == 'a "b"\\c\n[é]😀\x1b\x7f'
 
 
 def test_a_recipe_saved_on_windows_is_the_same(tiny, tmp_path):
@@ -70,6 +70,16 @@ def test_a_recipe_saved_on_windows_is_the_same(tiny, tmp_path):
         (b"[train]\nstep = 3", "Did you mean train.steps?"),
         (b"[Train]\nSteps = 3", "Did you mean train.steps?"),
         (b"[train]\nlr = 3", "Did you mean optimizer.lr?"),
+        (b"[optimizer]\nlearning_rate = 1e-4", "Did you mean optimizer.lr?"),
+        (b"[optimizer]\nlearning-rat = 1e-4", "Did you mean optimizer.lr?"),
+        (b"num_train_epochs = 3", "Did you mean train.epochs?"),
+        (b"[model]\nhidden_size = 64", "Did you mean model.dim?"),
+        (b"[train]\nbatch_size = 8", "Did you mean train.tokens_per_step?"),
+        (b"[lora]\nr = 8", "Did you mean lora.rank?"),
+        (b"[optimizer]\nnesterov = true", "`gabctl recipe keys` lists them"),
+        (b"", "is empty"),
+        (b"# to do\nversion = 1\n[train]\n", "is empty"),
+        (b"[model]\nexperts = 2048", "model.experts cannot be 2048"),
         (b"steps = 3", "Did you mean train.steps?"),
         (b"[train]\nsteps = 3\ntokens = 9", "steps and tokens"),
         (b"[train]\nsteps = 'many'", "train.steps cannot be"),

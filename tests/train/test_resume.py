@@ -4,6 +4,7 @@ import resource
 import shutil
 import signal
 import time
+from itertools import pairwise
 
 import pytest
 
@@ -194,7 +195,41 @@ def test_extend_goes_on_under_the_longer_schedule(gabctl, pretrain, base, run, t
     assert (run / "checkpoints/final-12.safetensors").read_bytes() == (base / "model.safetensors").read_bytes()
     assert gabctl(*pretrain, *sets(train_steps=20), "--json").json["steps_run"] == 6
     gabctl(*pretrain, *sets(train_steps=20), "-o", "long")
-    assert column(run, "lr") == column(base, "lr") + column(tmp_path / "long", "lr")[12:]
+    rates, longer = column(run, "lr"), column(tmp_path / "long", "lr")
+    assert rates[:12] == column(base, "lr") and rates[-3:] == longer[-3:]
+
+
+def test_extend_neither_jumps_the_learning_rate_nor_shrinks_the_context(gabctl, pretrain, run, tmp_path):
+    line = *pretrain, *sets(train_context_schedule="[[0, 8], [0.6, 16], [0.85, 32]]")
+    for folder, stops in ("whole", []), (run, ["--stop-after", 3]):
+        gabctl(*line, "-o", folder)
+        gabctl(*line, *sets(train_steps=80), "-o", folder, "--extend", *stops)
+    gabctl(*line, *sets(train_steps=80))
+    assert_same_run(run, tmp_path / "whole")
+    rates = column(run, "lr")[11:]
+    assert max(after / before for before, after in pairwise(rates)) < 1.25 and max(rates) > 5 * rates[0]
+    assert set(column(run, "context")[11:]) == {32}
+
+
+def test_restart_if_changed_retrains_only_for_another_recipe_data_or_start(
+    gabctl, pretrain, tiny, other_text, base, run
+):
+    def steps_run(*line):
+        return gabctl(*line, "--restart-if-changed", "--json").json["steps_run"]
+
+    short = sets(train_steps=2)
+    assert [steps_run(*pretrain, *short, *flags) for flags in (["--stop-after", 1], [], [])] == [1, 1, 0]
+    assert steps_run(*pretrain, *short, *sets(train_keep_checkpoints=5)) == 0
+    assert steps_run(*pretrain, *short, *sets(optimizer_clip=2)) == steps_run(*pretrain, *short) == 2
+    assert steps_run("pretrain", tiny, "--data", other_text, *short) == 2
+    assert [steps_run("pretrain", tiny, "--data", other_text, *short, "--from", base) for _ in "12"] == [2, 0]
+    assert len(list(run.parent.glob("tiny.old-*"))) == 4
+
+
+def test_a_key_that_is_no_longer_given_is_a_change(gabctl, base, chats):
+    line = "finetune", "finetune", "--from", base, "--data", chats, "--stop-after", 1
+    gabctl(*line, *sets(optimizer_lr=0.05))
+    assert "optimizer.lr was 0.05" in gabctl(*line, status=2).stderr
 
 
 def test_restart_moves_the_old_run_aside(gabctl, pretrain, base, run):
@@ -216,7 +251,7 @@ def test_a_run_in_progress_can_be_scored_and_continued_as_text(gabctl, pretrain,
 def test_a_run_from_a_newer_gabctl_is_refused(gabctl, pretrain, run, name):
     gabctl(*pretrain, "--stop-after", 2)
     path = run / name
-    path.write_text(path.read_text().replace('"version":1', '"version":2').replace("version = 1", "version = 2"))
+    path.write_text(path.read_text().replace('"version":2', '"version":3').replace("version = 1", "version = 2"))
     assert "Upgrade gabctl" in gabctl(*pretrain, status=2).stderr
 
 

@@ -87,3 +87,15 @@ def test_a_worker_with_other_data_is_refused(ring, pretrain, tiny, other_text):
     leader, follower = ring(pretrain, ("pretrain", tiny, "--data", other_text))
     assert "differs from worker 0" in follower.communicate(timeout=60)[1]
     assert (leader.wait(60), follower.returncode) == (1, 2)
+
+
+def test_a_worker_that_cannot_join_says_so(pretrain, tmp_path):
+    (tmp_path / "hosts.json").write_text(json.dumps(free_addresses(2)))
+    program = (
+        "from gabctl.cli import app; from gabctl.train.distributed import launch; launch.JOIN_SECONDS = 1; app.main()"
+    )
+    environment = os.environ | {"MLX_HOSTFILE": "hosts.json", "MLX_RANK": "0"}
+    done = subprocess.run(
+        [sys.executable, "-c", program, *pretrain], capture_output=True, env=environment, cwd=tmp_path
+    )
+    assert done.returncode == 1 and b"error: the other workers did not join within 1 s" in done.stderr

@@ -20,7 +20,7 @@ from gabctl.train.distributed.team import Team
 
 log = logging.getLogger(__name__)
 
-_JOIN_SECONDS = 300
+JOIN_SECONDS = 300
 _LOCAL_JOIN_SECONDS = 50
 _LEAVE_SECONDS = 10
 
@@ -33,11 +33,18 @@ def launcher_backend() -> str | None:
     return next((backend for variable, backend in markers.items() if variable in os.environ), None)
 
 
-def join(backend: str, seconds: int = _JOIN_SECONDS) -> Team:
-    log.info(f"Waiting up to {seconds} s for the other workers.")
+def join(backend: str, seconds: float) -> Team:
+    log.info(f"Waiting up to {seconds:g} s for the other workers.")
     # MLX waits for its peers without a limit and holds the GIL, so only faulthandler's own thread can end the wait.
-    with Path(os.devnull).open("w") as nowhere:
-        faulthandler.dump_traceback_later(seconds, exit=True, file=nowhere)
+    # All that it can write is a stack. A shell reads that, and gives the message in its place.
+    message = (
+        f"error: the other workers did not join within {seconds:g} s. Check that all of them were started and have not"
+        " failed, and that each can reach the others' addresses and ports."
+    )
+    announcer = ["/bin/sh", "-c", 'read -r _ && echo "$0" >&2 && exec cat >/dev/null', message]
+    with subprocess.Popen(announcer, stdin=subprocess.PIPE) as shell:
+        assert shell.stdin
+        faulthandler.dump_traceback_later(seconds, exit=True, file=shell.stdin)
         try:
             return Team(mx.distributed.init(strict=True, backend=backend), on_gpu=backend == "nccl")
         except (RuntimeError, ValueError) as error:

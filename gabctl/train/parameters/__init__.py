@@ -7,5 +7,5 @@ from gabctl.train.parameters.lora import Adapters
 from gabctl.train.recipe import Recipe
 
 
-def choose_parameters(model: StoredModel, recipe: Recipe) -> Parameters:
-    return (Adapters if recipe.lora.rank else AllWeights)(model, recipe)
+def choose_parameters(model: StoredModel, recipe: Recipe, start_fingerprint: str) -> Parameters:
+    return (Adapters if recipe.lora.rank else AllWeights)(model, recipe, start_fingerprint)

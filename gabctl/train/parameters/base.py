@@ -36,8 +36,8 @@ class Parameters(ABC):
 
     advice: str  # how to make a fine-tune of this kind take less memory
 
-    def __init__(self, model: StoredModel, recipe: Recipe) -> None:
-        self.model, self.recipe = model, recipe
+    def __init__(self, model: StoredModel, recipe: Recipe, start_fingerprint: str = "") -> None:
+        self.model, self.recipe, self.start_fingerprint = model, recipe, start_fingerprint
 
     @cached_property
     @abstractmethod
@@ -64,3 +64,14 @@ class Parameters(ABC):
     @abstractmethod
     def write_model(self, path: Path, trained: Arrays) -> None:
         """Write the ordinary model that the trained tensors amount to."""
+
+    @abstractmethod
+    def write_checkpoint(self, path: Path, trained: Arrays) -> None:
+        """Write the trained tensors, as a file that every command can open as a model."""
+
+    @abstractmethod
+    def read_checkpoint(self, path: Path) -> Mapping[str, ops.Stored]: ...
+
+    @abstractmethod
+    def check(self) -> None:
+        """Raise if a file that the model is read from has changed, which voids what was just computed."""

@@ -1,12 +1,13 @@
 """Low-rank adapters on attention and on every expert, over a frozen model."""
 
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
 from gabctl import ops
-from gabctl.formats import cast_releasing, expert_part, weight_bytes, write_merged
+from gabctl.formats import cast_releasing, expert_part, read_tensors, weight_bytes, write_adapters, write_merged
 from gabctl.model import Tensor, tensors
 from gabctl.train.parameters.base import Arrays, Assemble, Parameters, Shapes, trainable
 
@@ -67,3 +68,13 @@ class Adapters(Parameters):
 
     def write_model(self, path: Path, trained: Arrays) -> None:
         write_merged(path, self.model, trained)
+
+    def write_checkpoint(self, path: Path, trained: Arrays) -> None:
+        base = Path(self.recipe.train.start)
+        write_adapters(path, self.model, trained, base_path=base, base_fingerprint=self.start_fingerprint)
+
+    def read_checkpoint(self, path: Path) -> Mapping[str, ops.Stored]:
+        return read_tensors(path)[0]
+
+    def check(self) -> None:
+        self.model.check()

@@ -1,12 +1,13 @@
 """Recipes: finding one by its name, and loading it."""
 
 from collections.abc import Sequence
+from difflib import get_close_matches
 from pathlib import Path
 
 from gabctl.errors import InputError
 from gabctl.train.recipe.schema import Recipe
-from gabctl.train.recipe.tables import Tables, overlay, parse_changes, parse_tables, read_tables, suggestion, to_recipe
-from gabctl.train.recipe.writing import differences, to_toml, toml_value
+from gabctl.train.recipe.tables import Tables, overlay, parse_changes, parse_tables, read_tables, to_recipe
+from gabctl.train.recipe.writing import differences, to_toml, toml_value, values
 
 
 def built_in() -> dict[str, Path]:
@@ -22,7 +23,7 @@ def find_recipe(name: str) -> Path:
         return path
     if path.stem in shipped and str(path) in (path.stem, f"{path.stem}.toml", f"recipes/{path.stem}.toml"):
         return shipped[path.stem]
-    hint = suggestion(path.stem, shipped)
+    hint = "".join(f" Did you mean {match}?" for match in get_close_matches(path.stem.lower(), shipped, 1))
     raise InputError(f"{name} is no recipe file, nor one of the built-in {', '.join(shipped)}.{hint}")
 
 

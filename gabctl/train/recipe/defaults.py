@@ -9,10 +9,24 @@ from msgspec.structs import replace
 from gabctl import ops
 from gabctl.errors import InputError
 from gabctl.runs.folder import Kind
-from gabctl.train.recipe.schema import Notes, Recipe, TrainSettings
+from gabctl.train.recipe.schema import LENGTH_KEYS, Notes, Recipe, TrainSettings
+from gabctl.train.recipe.tables import Tables
 from gabctl.train.schedule import steps_for
 
+# A run keeps what these became, so neither another machine nor a later release's defaults can stop it resuming.
+_LASTING_KEYS = (
+    *("train.steps", "train.tokens_per_step", "train.micro_tokens", "train.context_schedule", "train.eval_every"),
+    *("train.keep_best", "optimizer.lr"),
+)
 _MICRO_TOKENS = {"cpu": 2048, "gpu": 8192}
+
+
+def open_keys(given: Tables) -> tuple[str, ...]:
+    """The keys that will be worked out."""
+    named = {f"{table}.{key}" for table in given for key in given[table]}
+    if given.get("train", {}).keys() & LENGTH_KEYS:
+        named.add("train.steps")
+    return tuple(key for key in _LASTING_KEYS if key not in named)
 
 
 def with_contexts(settings: TrainSettings, kind: Kind, context: int) -> TrainSettings:
@@ -43,6 +57,12 @@ def with_steps(settings: TrainSettings, kind: Kind, data_tokens: int, workers: i
     steps = settings.steps or steps_for(settings, settings.tokens or math.ceil(epochs * data_tokens))
     eval_every = settings.eval_every or min(-(-steps // 10), 2000)
     return replace(settings, steps=steps, tokens=0, epochs=0.0, eval_every=eval_every)
+
+
+def with_keep_best(settings: TrainSettings, kind: Kind, *, length_given: bool) -> TrainSettings:
+    """Who asks for 40 passes wants 40, perhaps to have the data learnt by heart, which no held-out loss rewards."""
+    judged = kind == "finetune" and not length_given
+    return replace(settings, keep_best=judged and "significant") if settings.keep_best is None else settings
 
 
 def with_learning_rate(recipe: Recipe, kind: Kind) -> Recipe:

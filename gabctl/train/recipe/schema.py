@@ -21,6 +21,7 @@ Count = Annotated[int, Meta(ge=1, le=2**53)]
 NotNegative = Annotated[float, Meta(ge=0, le=1e30)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 Decay = Annotated[float, Meta(ge=0, lt=1)]
+KeepBest: TypeAlias = bool | Literal["significant"] | None
 
 
 def about(text: str) -> Meta:
@@ -85,7 +86,13 @@ class TrainSettings(Table, frozen=True):
     seed: Annotated[int, Meta(ge=0, le=2**63 - 1), about("for initial weights, the data's order and dropout")] = 0
     eval_every: Annotated[Count, about("steps between held-out losses; default: a tenth of the run, 2,000 at most")] = 0
     eval_tokens: Annotated[Count, about("the most held-out tokens to read from each shard folder")] = 262_144
-    keep_best: Annotated[bool, about("end with the model of the lowest held-out loss, not the last one")] = False
+    keep_best: Annotated[
+        KeepBest,
+        about(
+            'end with the model of the lowest held-out loss: true, false, or "significant" if it beats the last one by'
+            ' over a standard error; default: "significant" for a fine-tune that is given no length, else false'
+        ),
+    ] = None
     checkpoint_minutes: Annotated[NotNegative, about("minutes between checkpoints; fractions allowed")] = 10.0
     keep_checkpoints: Annotated[Size, about("how many of the newest checkpoints stay")] = 2
     stall_seconds: Annotated[Positive, about("the least time to wait for a silent worker")] = 50.0

@@ -2,8 +2,7 @@
 
 import re
 import tomllib
-from collections.abc import Iterable, Sequence
-from difflib import get_close_matches
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -11,6 +10,7 @@ import msgspec
 
 from gabctl.errors import InputError, check_version
 from gabctl.train.recipe.schema import KEYS, LENGTH_KEYS, VERSION, Recipe, help_of
+from gabctl.train.recipe.suggestions import meant_key
 from gabctl.train.recipe.writing import toml_value
 
 Tables: TypeAlias = dict[str, dict[str, Any]]
@@ -19,15 +19,11 @@ _LARGEST_FILE = 2**20
 _ALTERNATIVES = {"train": LENGTH_KEYS, "data": ("path", "mix")}
 
 
-def suggestion(word: str, known: Iterable[str]) -> str:
-    return "".join(f" Did you mean {match}?" for match in get_close_matches(word.lower(), list(known), 1))
-
-
 def _check_key(key: str, source: object) -> None:
     if key not in KEYS:
-        elsewhere = [known for known in KEYS if known.split(".")[1] == key.split(".")[-1].lower()]
-        hint = suggestion(elsewhere[0] if elsewhere else key, KEYS)
-        raise InputError(f"{source}: {key} is not a recipe key.{hint or ' `gabctl recipe keys` lists them.'}")
+        meant = meant_key(key)
+        hint = f"Did you mean {meant}? ({help_of(meant)})" if meant else "`gabctl recipe keys` lists them."
+        raise InputError(f"{source}: {key} is not a recipe key. {hint}")
 
 
 def _checked(key: str, value: Any, source: object) -> Any:
