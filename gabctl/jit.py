@@ -3,6 +3,8 @@
 Numba's own disk cache misses an edit to a function in another file, can cross the entries of two processes, and
 raises on a cut-off file. Here an entry is one checksummed file, renamed into place and named by a hash of all that
 its code depends on, so a stale, damaged or unwritable cache costs a compilation and nothing else.
+
+That takes private names of Numba's, all in this file, which is why `pyproject.toml` bounds its version.
 """
 
 import hashlib
@@ -16,7 +18,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import llvmlite
 import numba
@@ -24,11 +26,13 @@ from numba.core import serialize
 from numba.core.caching import NullCache
 from numba.core.compiler import CompileResult
 from numba.core.registry import cpu_target
+from numba.extending import register_jitable
 
 from gabctl.files import write_whole
 
 log = logging.getLogger(__name__)
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 _SOURCES = Path(__file__).parent.parent
 _IMPORT = re.compile(r"^from (gabctl[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
 _DIGEST_BYTES = hashlib.sha256().digest_size
@@ -49,7 +53,7 @@ def target() -> tuple[str, str, str]:
 
 @cache
 def _read_module(path: Path) -> tuple[bytes, list[Path]]:
-    """A source file, and the gabctl modules that it imports at its top level."""
+    """A source file, and the gabctl modules that it imports at its top level. This one's hold no compiled code."""
     source = path.read_bytes()
     names = [
         name
@@ -57,7 +61,7 @@ def _read_module(path: Path) -> tuple[bytes, list[Path]]:
         for name in (package, *(f"{package}.{member}" for member in re.findall(r"\w+", members)))
     ]
     paths = (_SOURCES / f"{name.replace('.', '/')}.py" for name in names)
-    return source, [path for path in paths if path.is_file()]
+    return source, [] if path == Path(__file__) else [path for path in paths if path.is_file()]
 
 
 @cache
@@ -123,3 +127,15 @@ def compiled(function: Callable[..., Any] | None = None, **options: Any) -> Any:
     dispatcher = numba.njit(function, **{"nogil": True, "error_model": "numpy", **options})
     dispatcher._cache = _DiskCache(function)
     return dispatcher
+
+
+def inlined(function: _Function) -> _Function:
+    """A helper that is compiled into each compiled function that calls it. Python can still call it too."""
+    return register_jitable(error_model="numpy", forceinline=True)(function)
+
+
+def entry_point(function: Any, signature: tuple[Any, ...]) -> int:
+    """The address of a `compiled` function's machine code for these argument types."""
+    function.compile(signature)
+    result = function.overloads[signature]
+    return result.library.get_pointer_to_function(result.fndesc.llvm_func_name)

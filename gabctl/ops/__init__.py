@@ -22,7 +22,7 @@ from gabctl.ops.arguments import (
     expert_capacity,
 )
 from gabctl.ops.backend import Device, current_device, gpu_available, kernels_run, use_definitions, use_device
-from gabctl.ops.casting import cast, cast_part, to_float32
+from gabctl.ops.casting import cast, cast_part
 from gabctl.ops.definitions.arrays import own, zeros
 from gabctl.ops.definitions.attention import attention, copy_cache, decoder
 from gabctl.ops.definitions.cross_entropy import cross_entropy, logprobs
@@ -34,6 +34,7 @@ from gabctl.ops.definitions.sampling import Draw, sample
 from gabctl.ops.definitions.training import accumulator, adamw, squared_norm
 from gabctl.ops.weights import (
     BF16,
+    BITS,
     GROUP,
     Adapted,
     Dtype,
@@ -44,5 +45,6 @@ from gabctl.ops.weights import (
     Weight,
     dtype_of,
     shape_of,
+    to_float32,
     view,
 )

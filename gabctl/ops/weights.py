@@ -10,6 +10,7 @@ Dtype: TypeAlias = Literal["f32", "bf16", "q8", "q4"]
 Precision: TypeAlias = Literal["f32", "bf16"]
 
 BF16 = np.dtype(np.uint16)  # NumPy has no bfloat16, so its bits travel as uint16
+BITS = {"f32": 32, "bf16": 16, "f16": 16, "q8": 8, "q4": 4}  # of one value or code
 GROUP = 64  # weights in a row that share a scale and a bias
 
 
@@ -69,6 +70,21 @@ def dtype_of(weight: Stored) -> str:
     if isinstance(weight, Quantized):
         return f"q{weight.bits}"
     return "f32" if weight.itemsize == 4 else "bf16" if weight.dtype == BF16 else "f16"
+
+
+def to_float32(weight: Stored) -> np.ndarray:
+    """A weight's values as one array. A float32 array is returned as it is."""
+    if isinstance(weight, tuple):
+        return np.stack([to_float32(part) for part in weight])
+    if isinstance(weight, Quantized):
+        shifts = np.arange(0, 32, weight.bits, dtype=np.uint32)
+        codes = ((weight.codes[..., None] >> shifts) & (2**weight.bits - 1)).astype(np.float32)
+        groups = codes.reshape(*weight.scales.shape, GROUP) * to_float32(weight.scales)[..., None]
+        groups += to_float32(weight.biases)[..., None]
+        return groups.reshape(*weight.shape[:-1], -1)[..., : weight.columns]
+    if weight.dtype == BF16:
+        return np.left_shift(weight, 16, dtype=np.uint32).view(np.float32)
+    return weight.astype(np.float32, copy=False)
 
 
 def view(array: mx.array) -> np.ndarray:

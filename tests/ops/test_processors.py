@@ -23,11 +23,12 @@ import llvmlite.binding as llvm
 from gabctl import jit
 
 jit.target = lambda: ("aarch64-unknown-linux-gnu", "generic", "+neon")
-from gabctl.ops.cpu.tile import block_product
+from gabctl.ops.cpu.matmul.block import block_product
+from gabctl.ops.cpu.matmul.tile import F32_TILE
 
-routine = block_product(1)
+routine = block_product(F32_TILE)
 routine.address()
-(source,) = routine._dispatcher.inspect_llvm().values()
+(source,) = routine.dispatcher.inspect_llvm().values()
 llvm.initialize_all_targets()
 llvm.initialize_all_asmprinters()
 machine = llvm.Target.from_triple(jit.target()[0]).create_target_machine(features="+neon")

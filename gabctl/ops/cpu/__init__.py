@@ -1,1 +1,4 @@
-"""Each operation as Numba kernels, for a CPU. Modules mirror those of `definitions`."""
+"""Each operation as Numba kernels, for a CPU. The modules here mirror those of `definitions`; `norm` is a short one.
+
+They stand on `matmul` (matrix products), `runtime` (threads, memory, gradients) and `simd` (vectors and pointers).
+"""

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from gabctl.ops.cpu.launch import Kernel, pieces, program, rows_per_part
-from gabctl.ops.cpu.matrix import as_matrix
-from gabctl.ops.cpu.primitives import F32, Bytes, Floats, pointer
-from gabctl.ops.cpu.processor import LANES
-from gabctl.ops.cpu.rows import gather
-from gabctl.ops.cpu.vector import lane_max, lane_sum, load, maximum, minimum, nearest, splat, store
+from gabctl.ops.cpu.matmul.rows import gather
+from gabctl.ops.cpu.runtime.kernel import Kernel, Task, ceil_div, row_tasks, share
+from gabctl.ops.cpu.runtime.program import program
+from gabctl.ops.cpu.simd.pointers import Bytes, F32Array, Floats, pointer
+from gabctl.ops.cpu.simd.processor import LANES
+from gabctl.ops.cpu.simd.vector import lane_max, lane_sum, load, maximum, minimum, nearest, splat, store
 from gabctl.ops.weights import BF16, GROUP, Quantized
 
 _REFITS = {8: 0, 4: 2}  # rounds of least squares on a group's scale and bias; 8 bits have nothing to gain
@@ -16,20 +16,19 @@ _REFITS = {8: 0, 4: 2}  # rounds of least squares on a group's scale and bias; 8
 def to_bf16(values: np.ndarray) -> np.ndarray:
     out = np.empty(values.shape, BF16)
     with program():
-        gather(as_matrix(values.reshape(-1, values.shape[-1])), out.reshape(-1, values.shape[-1]))
+        gather(values.reshape(-1, values.shape[-1]), out.reshape(-1, values.shape[-1]))
     return out
 
 
 @Kernel
 def _quantize(
-    part: int, scratch: Bytes, values: F32, codes: Bytes, scales: Floats, biases: Floats, rows: int, columns: int,
-    each: int, bits: int, refits: int,
-) -> None:  # fmt: skip
-    groups, top, levels = (columns + GROUP - 1) // GROUP, 2**bits - 1, pointer(scratch, np.float32)
+    task: Task, values: F32Array, codes: Bytes, scales: Floats, biases: Floats, bits: int, refits: int
+) -> None:
+    groups, top, levels = ceil_div(values.columns, GROUP), 2**bits - 1, pointer(task.scratch, np.float32)
     rounded = pointer(levels + GROUP, scales)
-    for row in range(part * each, min((part + 1) * each, rows)):
+    for row in share(task, values.rows):
         for group in range(groups):
-            x, end, index = values + (row * columns + group * GROUP), columns - group * GROUP, row * groups + group
+            x, end, index = values[row] + group * GROUP, values.columns - group * GROUP, row * groups + group
             low, high, damage = splat(np.inf), splat(-np.inf), splat(0)
             for i in range(0, GROUP, LANES):
                 low, high = minimum(low, load(x, i, end)), maximum(high, load(x, i, end))
@@ -51,10 +50,10 @@ def _quantize(
                 if refit == refits:
                     break
                 total_q, total_x = lane_sum(sum_q), lane_sum(sum_x)
-                spread = GROUP * lane_sum(sum_qq) - total_q * total_q
-                if spread <= 0:
+                variance = GROUP * lane_sum(sum_qq) - total_q * total_q
+                if variance <= 0:
                     break
-                scale = np.float32((GROUP * lane_sum(sum_qx) - total_q * total_x) / spread)
+                scale = np.float32((GROUP * lane_sum(sum_qx) - total_q * total_x) / variance)
                 bias = np.float32((total_x - scale * total_q) / GROUP)
             out = codes + index * GROUP * bits // 8
             if bits == 8:
@@ -67,12 +66,12 @@ def _quantize(
 
 def quantize(values: np.ndarray, bits: int) -> Quantized:
     *stack, columns = values.shape
-    rows, groups = values.size // columns, pieces(columns, GROUP)
+    groups = ceil_div(columns, GROUP)
     codes = np.empty((*stack, groups * GROUP * bits // 32), np.uint32)
     scales, biases = np.empty((*stack, groups), BF16), np.empty((*stack, groups), BF16)
-    each = rows_per_part(rows, columns)
+    rows, octets = values.reshape(-1, columns), codes.view(np.uint8)
     with program():
         _quantize(
-            pieces(rows, each), values, codes.view(np.uint8), scales, biases, rows, columns, each, bits, _REFITS[bits]
+            row_tasks(rows), values=rows, codes=octets, scales=scales, biases=biases, bits=bits, refits=_REFITS[bits]
         )
     return Quantized(codes, scales, biases, columns)

@@ -5,14 +5,14 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from gabctl.ops.casting import to_float32
-from gabctl.ops.cpu.autodiff import attach, checked_ids, fresh, memory
-from gabctl.ops.cpu.launch import program
-from gabctl.ops.cpu.matrix import Matrix, Trained, as_matrix
-from gabctl.ops.cpu.products import add_outer, multiply, one_group
-from gabctl.ops.cpu.projection import Projection, operand, operand_type
-from gabctl.ops.cpu.rows import add_rows, gather
-from gabctl.ops.weights import Precision, Stored, Weight, shape_of
+from gabctl.ops.cpu.matmul.gemm import add_outer, multiply, one_group
+from gabctl.ops.cpu.matmul.matrix import Matrix, Trained, as_matrix
+from gabctl.ops.cpu.matmul.projection import Projection, operand
+from gabctl.ops.cpu.matmul.rows import add_rows, gather
+from gabctl.ops.cpu.matmul.tile import choose_tile
+from gabctl.ops.cpu.runtime.autodiff import attach, checked_ids, memory_of, new_output
+from gabctl.ops.cpu.runtime.program import program
+from gabctl.ops.weights import Precision, Stored, Weight, shape_of, to_float32
 
 
 def place(weight: Stored) -> np.ndarray | Matrix:
@@ -23,32 +23,32 @@ def place(weight: Stored) -> np.ndarray | Matrix:
 def embed(table: Weight, ids: mx.array) -> mx.array:
     matrix = as_matrix(table)
     index = checked_ids(ids, matrix.rows)
-    if matrix.flipped:
+    if matrix.transposed:
         raise ValueError("an embedding must be stored row by row")
 
     def forward() -> Any:
-        y, out = fresh(len(index), matrix.columns)
+        y, out = new_output(len(index), matrix.columns)
         gather(matrix, out, index)
         return [y], backward
 
     def backward(dy: mx.array) -> Any:
         if isinstance(table, Trained):
-            add_rows(memory(dy), one_group(len(index)), table.total, index)
+            add_rows(memory_of(dy), one_group(len(index)), table.gradient, index)
         return []
 
     return attach(forward)[0]
 
 
 def linear(x: mx.array, weight: Weight, precision: Precision) -> mx.array:
-    dtype = operand_type(precision, x.shape[0])
+    dtype = choose_tile(precision, x.shape[0]).dtype
 
     def forward(x: np.ndarray) -> Any:
-        y, out = fresh(len(x), shape_of(weight)[0])
+        y, out = new_output(len(x), shape_of(weight)[0])
         projection = Projection(operand(x, dtype), weight, out=out)
 
         def backward(dy: mx.array) -> Any:
-            dx, into = fresh(*x.shape)
-            projection.backward(operand(memory(dy), dtype), into)
+            dx, into = new_output(*x.shape)
+            projection.backward(operand(memory_of(dy), dtype), into)
             return [dx]
 
         return [y], backward
@@ -57,11 +57,11 @@ def linear(x: mx.array, weight: Weight, precision: Precision) -> mx.array:
 
 
 def matmul(a: mx.array, b: mx.array, precision: Precision, *, flip_a: bool = False, flip_b: bool = False) -> mx.array:
-    left, right = (memory(m).reshape(-1, *m.shape[-2:]) for m in (a, b))
+    left, right = (memory_of(m).reshape(-1, *m.shape[-2:]) for m in (a, b))
     groups, height, width = left.shape
     rows, columns = width if flip_a else height, right.shape[1 if flip_b else 2]
-    product, out = fresh(*a.shape[:-2], rows, columns)
-    dtype, offsets = operand_type(precision, height), np.arange(groups + 1) * height
+    product, out = new_output(*a.shape[:-2], rows, columns)
+    dtype, offsets = choose_tile(precision, height).dtype, np.arange(groups + 1) * height
     with program():
         x = operand(left.reshape(-1, width), dtype)
         if flip_a:
@@ -69,5 +69,5 @@ def matmul(a: mx.array, b: mx.array, precision: Precision, *, flip_a: bool = Fal
             right = np.ascontiguousarray(right.swapaxes(1, 2)) if flip_b else right
             add_outer(x, right.reshape(-1, columns), offsets, out)
         else:
-            multiply(x, as_matrix(right) if flip_b else as_matrix(right).T, offsets, out.reshape(-1, columns), None)
+            multiply(x, as_matrix(right).T if flip_b else as_matrix(right), offsets, out.reshape(-1, columns), None)
     return product

@@ -3,80 +3,67 @@
 import numpy as np
 
 from gabctl.ops.arguments import Tree
-from gabctl.ops.cpu.buffers import empty, empty_like, stride
-from gabctl.ops.cpu.launch import Kernel, pieces, program, rows_per_part
-from gabctl.ops.cpu.matrix import as_matrix
-from gabctl.ops.cpu.primitives import F32, Bytes, Floats, address
-from gabctl.ops.cpu.processor import LANES
-from gabctl.ops.cpu.products import add_outer, multiply
-from gabctl.ops.cpu.projection import operand_type
-from gabctl.ops.cpu.rows import gather
+from gabctl.ops.cpu.matmul.gemm import add_outer, multiply
+from gabctl.ops.cpu.matmul.matrix import as_matrix
+from gabctl.ops.cpu.matmul.rows import gather
+from gabctl.ops.cpu.matmul.tile import choose_tile
+from gabctl.ops.cpu.runtime.buffers import empty, empty_like
+from gabctl.ops.cpu.runtime.kernel import Kernel, Task, ceil_div, row_tasks, share
+from gabctl.ops.cpu.runtime.program import program
+from gabctl.ops.cpu.simd.pointers import F32Array, FloatArray
+from gabctl.ops.cpu.simd.processor import LANES
+from gabctl.ops.cpu.simd.vector import load, store, within
 from gabctl.ops.cpu.training import writable
-from gabctl.ops.cpu.vector import load, store, within
 from gabctl.ops.definitions.muon import ROUNDS, TINY, MuonStep
 
 _TOGETHER = 1 << 20  # elements of a stack that go through the rounds together
 
 
 @Kernel
-def _remember(
-    part: int, scratch: Bytes, total: F32, momentum: F32, ahead: F32, ahead_row: int, rows: int, columns: int,
-    each: int, scale: float, beta: float,
-) -> None:  # fmt: skip
-    """Move the total into the momentum, and put Nesterov's look ahead in `ahead` unless that is null."""
-    for row in range(part * each, min((part + 1) * each, rows)):
-        start = row * columns
+def _momentum(task: Task, gradient: F32Array, momentum: F32Array, ahead: F32Array, scale: float, beta: float) -> None:
+    """Move the gradient into the momentum, and put Nesterov's look ahead in `ahead` unless that is null."""
+    columns = gradient.columns
+    for row in share(task, gradient.rows):
         for column in range(0, columns, LANES):
-            gradient = load(total + start, column, columns) * scale
-            mean = load(momentum + start, column, columns) * beta + gradient
-            store(mean, momentum + start, column, columns)
-            store(0, total + start, column, columns)
-            if address(ahead):
-                store(mean * beta + gradient, ahead + row * ahead_row, column, columns)
+            scaled = load(gradient[row], column, columns) * scale
+            mean = load(momentum[row], column, columns) * beta + scaled
+            store(mean, momentum[row], column, columns)
+            store(0, gradient[row], column, columns)
+            if ahead:
+                store(mean * beta + scaled, ahead[row], column, columns)
 
 
 @Kernel
-def _factor(
-    part: int, scratch: Bytes, gram: F32, square: F32, row_size: int, out: Floats, out_row: int, side: int,
-    first: int, a: float, b: float, c: float,
-) -> None:  # fmt: skip
+def _polynomial(
+    task: Task, gram: F32Array, square: F32Array, out: FloatArray, first: int, a: float, b: float, c: float
+) -> None:
     """out = a + b gram + c square, for one matrix, scaled in the first round."""
-    top, scale = part * side, 1.0
+    side, scale = gram.columns, 1.0
+    top = task.number * side
     if first:
         trace = TINY
         for row in range(side):
-            trace += square[(top + row) * row_size + row]
+            trace += square[top + row][row]
         scale = trace**-0.25
     linear, quadratic = b * scale**2, c * scale**4
     for row in range(side):
-        start = (top + row) * row_size
         for column in range(0, side, LANES):
-            value = load(gram + start, column, side) * linear + load(square + start, column, side) * quadratic
-            value = within(value + a, column, row, row + 1, value)
-            store(value * scale, out + (top + row) * out_row, column, out_row)
+            value = load(gram[top + row], column, side) * linear + load(square[top + row], column, side) * quadratic
+            store(within(value + a, column, row, row + 1, value) * scale, out[top + row], column, out.stride)
 
 
 @Kernel
-def _move(
-    part: int, scratch: Bytes, weight: F32, direction: F32, direction_row: int, rows: int, columns: int, each: int,
-    decay: float, size: float,
-) -> None:  # fmt: skip
-    for row in range(part * each, min((part + 1) * each, rows)):
-        values, change = weight + row * columns, direction + row * direction_row
+def _move(task: Task, weight: F32Array, direction: F32Array, decay: float, size: float) -> None:
+    columns = weight.columns
+    for row in share(task, weight.rows):
         for column in range(0, columns, LANES):
-            store(load(values, column, columns) * decay - load(change, column, columns) * size, values, column, columns)
+            moved = load(weight[row], column, columns) * decay - load(direction[row], column, columns) * size
+            store(moved, weight[row], column, columns)
 
 
-def _stack(rows: np.ndarray, count: int) -> np.ndarray:
-    return rows.reshape(count, -1, rows.shape[1])
-
-
-def _take_gradient(total: np.ndarray, momentum: np.ndarray, step: MuonStep, ahead: np.ndarray | None = None) -> None:
-    shape = total.size // total.shape[-1], total.shape[-1]
-    each, ahead_row = rows_per_part(*shape), 0 if ahead is None else stride(ahead)
-    _remember(
-        pieces(shape[0], each), total, momentum, ahead, ahead_row, *shape, each, step.gradient_scale, step.momentum
-    )
+def _take_gradient(gradient: np.ndarray, momentum: np.ndarray, step: MuonStep, ahead: np.ndarray | None = None) -> None:
+    tasks, scale = row_tasks(gradient), step.gradient_scale
+    _momentum(tasks, gradient=gradient, momentum=momentum, ahead=ahead, scale=scale, beta=step.momentum)
 
 
 def _orthogonalize(x: np.ndarray, count: int, dtype: np.dtype) -> None:
@@ -85,42 +72,37 @@ def _orthogonalize(x: np.ndarray, count: int, dtype: np.dtype) -> None:
     side, groups = min(rows, columns), np.arange(count + 1)
     rounded, factor = empty_like(x, dtype), empty(count * side, side, dtype)
     gram, square = empty(count * side, side), empty(count * side, side)
-    matrices, factors = (as_matrix(_stack(operand, count)) for operand in (rounded, factor))
-    for index, coefficients in enumerate(ROUNDS):
-        gather(as_matrix(x), rounded)
+    matrices, factors = (as_matrix(stack.reshape(count, -1, stack.shape[1])) for stack in (rounded, factor))
+    for index, (a, b, c) in enumerate(ROUNDS):
+        gather(x, rounded)
         if rows == side:
-            multiply(rounded, matrices, groups * side, gram, None)
+            multiply(rounded, matrices.T, groups * side, gram, None)
         else:
-            gather(as_matrix(x), gram, np.full(len(gram), -1, np.int32))  # clears it
-            add_outer(rounded, rounded, groups * rows, _stack(gram, count))
-        multiply(gather(as_matrix(gram), factor), factors.T, groups * side, square, None)
-        _factor(count, gram, square, stride(gram), factor, stride(factor), side, index == 0, *coefficients)
+            gather(x, gram, np.full(len(gram), -1, np.int32))  # clears it
+            add_outer(rounded, rounded, groups * rows, gram)
+        multiply(gather(gram, factor), factors, groups * side, square, None)
+        _polynomial(count, gram=gram, square=square, out=factor, first=index == 0, a=a, b=b, c=c)
         left, right = (factor, matrices) if rows == side else (rounded, factors)
-        multiply(left, right.T, groups * rows, x, None)
+        multiply(left, right, groups * rows, x, None)
 
 
-def _update(weight: np.ndarray, total: np.ndarray, momentum: np.ndarray, step: MuonStep) -> None:
-    count, rows, columns = weight.shape
-    direction = empty(count * rows, columns)
-    each, size = rows_per_part(*direction.shape), step.size * max(rows, columns) ** 0.5
+def muon(weights: Tree, gradients: Tree, momenta: Tree, step: MuonStep) -> tuple[Tree, Tree, Tree]:
+    # Each stack of matrices as one array of all their rows.
+    trees = [
+        {name: stack.reshape(-1, stack.shape[-1]) for name, stack in writable(tree).items()}
+        for tree in (weights, gradients, momenta)
+    ]
     with program():
-        _take_gradient(total, momentum, step, direction)
-        _orthogonalize(direction, count, operand_type(step.precision, rows))
-        _move(
-            pieces(len(direction), each), weight, direction, stride(direction), *direction.shape, each, step.decay, size
-        )
-
-
-def muon(weights: Tree, totals: Tree, momenta: Tree, step: MuonStep) -> tuple[Tree, Tree, Tree]:
-    values, sums, means = map(writable, (weights, totals, momenta))
-    with program():
-        for name in values.keys() - set(step.due):
-            _take_gradient(sums[name], means[name], step)
+        for name in weights.keys() - set(step.due):
+            _take_gradient(trees[1][name], trees[2][name], step)
     for name in step.due:
-        rows, columns = values[name].shape[-2:]
-        stacks = [tree[name].reshape(-1, rows, columns) for tree in (values, sums, means)]
-        together = pieces(_TOGETHER, rows * columns)
-        for first in range(0, len(stacks[0]), together):
-            weight, total, momentum = (stack[first : first + together] for stack in stacks)
-            _update(weight, total, momentum, step)
-    return weights, totals, momenta
+        rows, columns = weights[name].shape[-2:]
+        together, size = ceil_div(_TOGETHER, rows * columns) * rows, step.size * max(rows, columns) ** 0.5
+        for top in range(0, len(trees[0][name]), together):
+            weight, gradient, momentum = (tree[name][top : top + together] for tree in trees)
+            direction = empty_like(weight, np.float32)
+            with program():
+                _take_gradient(gradient, momentum, step, direction)
+                _orthogonalize(direction, len(weight) // rows, choose_tile(step.precision, rows).dtype)
+                _move(row_tasks(weight), weight=weight, direction=direction, decay=step.decay, size=size)
+    return weights, gradients, momenta

@@ -7,9 +7,9 @@ import mlx.core as mx
 import numpy as np
 
 from gabctl.jit import compiled
-from gabctl.ops.cpu.primitives import pointer
-from gabctl.ops.cpu.processor import LANES
-from gabctl.ops.cpu.vector import exp, lane_max, load, maximum, store, within
+from gabctl.ops.cpu.simd.pointers import pointer
+from gabctl.ops.cpu.simd.processor import LANES
+from gabctl.ops.cpu.simd.vector import exp, lane_max, load, maximum, store, within
 from gabctl.ops.definitions.sampling import GREEDY_BELOW, Draw
 from gabctl.ops.weights import view
 

@@ -1,7 +1,7 @@
 """The threads that run kernels.
 
-A program is a list of stages, each a kernel and a number of parts. Threads take parts in order from one counter, and
-before running one they wait for the parts of earlier stages. No thread ever waits for a part that nobody has taken,
+A program is a list of stages, each a kernel and a number of tasks. Threads take tasks in order from one counter, and
+before running one they wait for the tasks of earlier stages. No thread ever waits for a task that nobody has taken,
 so a late or descheduled thread slows a program but cannot block it. Between stages nothing returns to Python and
 nothing sleeps, which a decode step of 150 stages in 3 ms needs and OpenMP's or Numba's own pools do not promise.
 """
@@ -15,12 +15,14 @@ from llvmlite import ir
 from numba import types
 
 from gabctl import jit, threads
-from gabctl.ops.cpu.buffers import empty
-from gabctl.ops.cpu.primitives import I64, INT32, INT64, Code, call_address, pointer, primitive
+from gabctl.ops.cpu.runtime.buffers import empty
+from gabctl.ops.cpu.simd.codegen import INT32, INT64, Code, primitive
+from gabctl.ops.cpu.simd.pointers import I64, call_address, pointer
 
-# A stage is one row of int64: these fields, then a kernel's integers and pointers, then its floats.
+# A stage is one row of int64: its kernel, its tasks as a range of the program's, and the tasks that it waits for;
+# then the kernel's integers and pointers, then its floats.
 FUNCTION, FIRST, END, AFTER, HEADER = range(5)
-WORDS, DOUBLES = 26, 6
+WORDS, DOUBLES = 54, 6
 STAGE = HEADER + WORDS + DOUBLES
 
 # What the threads share. Counters only grow, from one program to the next, and each has its own cache line.
@@ -31,18 +33,18 @@ _PATIENCE = 2000  # offers before an idle thread sleeps: about a millisecond
 
 
 @primitive(types.int64)
-def _see(code: Code, place: Any) -> Any:
-    return code.load_atomic(place, "acquire", 8)
+def _atomic_load(code: Code, target: Any) -> Any:
+    return code.load_atomic(target, "acquire", 8)
 
 
 @primitive(types.int64)
-def _increase(code: Code, place: Any, amount: Any) -> Any:
-    return code.atomic_rmw("add", place, amount, "acq_rel")
+def _atomic_add(code: Code, target: Any, amount: Any) -> Any:
+    return code.atomic_rmw("add", target, amount, "acq_rel")
 
 
 @primitive(types.boolean)
-def _take(code: Code, place: Any, ticket: Any) -> Any:
-    return code.extract_value(code.cmpxchg(place, ticket, code.add(ticket, INT64(1)), "acq_rel", "acquire"), 1)
+def _take_ticket(code: Code, target: Any, ticket: Any) -> Any:
+    return code.extract_value(code.cmpxchg(target, ticket, code.add(ticket, INT64(1)), "acq_rel", "acquire"), 1)
 
 
 @primitive()
@@ -51,49 +53,50 @@ def _yield_core(code: Code) -> None:
 
 
 @primitive(types.int64)
-def _pipe(code: Code, name: Any, descriptor: Any, place: Any, count: Any) -> Any:
-    return code.llvm(code.kinds[0].literal_value, INT64, code.trunc(descriptor, INT32), place, count)
+def _pipe(code: Code, name: Any, descriptor: Any, target: Any, count: Any) -> Any:
+    return code.llvm(code.kinds[0].literal_value, INT64, code.trunc(descriptor, INT32), target, count)
 
 
 @primitive()
-def _run_part(code: Code, stage: Any, part: Any, scratch: Any) -> None:
-    """Every kernel is called with all of a stage's slots; the C calling conventions let it ignore the extra ones."""
+def _run_task(code: Code, stage: Any, task: Any, scratch: Any) -> None:
+    """Every kernel is called with a whole row of arguments; the C calling conventions let it ignore the extra ones."""
     words = [code.load(code.at(stage, HEADER + slot)) for slot in range(WORDS)]
     doubles = [code.get(code.at(stage, HEADER + WORDS + slot), ir.DoubleType()) for slot in range(DOUBLES)]
-    call_address(code, code.load(code.at(stage, FUNCTION)), [part, scratch, *words, *doubles])
+    tasks = code.sub(code.load(code.at(stage, END)), code.load(code.at(stage, FIRST)))
+    call_address(code, code.load(code.at(stage, FUNCTION)), [task, tasks, scratch, *words, *doubles])
 
 
-@jit.compiled(no_cpython_wrapper=True, no_cfunc_wrapper=True)
+@jit.inlined
 def _wait(shared: I64, done: int) -> None:
     spins = 0
-    while _see(shared + _DONE) < done:
+    while _atomic_load(shared + _DONE) < done:
         spins += 1
         if spins > _SPINS:
             _yield_core()
 
 
 @jit.compiled(no_cfunc_wrapper=True)
-def _work(state: int, thread: int, pipe: int, parts: int) -> None:
-    """Thread 0 opens a program of `parts` and returns when it is done. The others serve until the pipe is closed."""
+def _work(state: int, thread: int, pipe: int, tasks: int) -> None:
+    """Thread 0 opens a program of `tasks` and returns when it is done. The others serve until the pipe is closed."""
     shared = pointer(state, np.int64)
     if thread == 0:
-        _increase(shared + _LIMIT, parts)
-        asleep = _see(shared + _ASLEEP)
+        _atomic_add(shared + _LIMIT, tasks)
+        asleep = _atomic_load(shared + _ASLEEP)
         if asleep:
-            _increase(shared + _ASLEEP, -asleep)
+            _atomic_add(shared + _ASLEEP, -asleep)
             _pipe("write", pipe, pointer(shared[_SCRATCH], np.int64), asleep)
     base, stage, idle = -1, shared, 0
     while True:
-        ticket = _see(shared + _TAKEN)
-        if ticket < _see(shared + _LIMIT):
-            if _take(shared + _TAKEN, ticket):
+        ticket = _atomic_load(shared + _TAKEN)
+        if ticket < _atomic_load(shared + _LIMIT):
+            if _take_ticket(shared + _TAKEN, ticket):
                 if base != shared[_BASE]:
                     base, stage = shared[_BASE], pointer(shared[_PROGRAM], np.int64)
                 while ticket - base >= stage[END]:
                     stage += STAGE
                 _wait(shared, base + stage[AFTER])
-                _run_part(stage, ticket - base - stage[FIRST], shared[_SCRATCH] + thread * shared[_SCRATCH_SIZE])
-                _increase(shared + _DONE, 1)
+                _run_task(stage, ticket - base - stage[FIRST], shared[_SCRATCH] + thread * shared[_SCRATCH_SIZE])
+                _atomic_add(shared + _DONE, 1)
                 idle = 0
         elif thread == 0:
             _wait(shared, shared[_LIMIT])
@@ -103,7 +106,7 @@ def _work(state: int, thread: int, pipe: int, parts: int) -> None:
             _yield_core()
         else:
             idle = 0
-            _increase(shared + _ASLEEP, 1)
+            _atomic_add(shared + _ASLEEP, 1)
             if _pipe("read", pipe, shared + (_ASLEEP + 1), 1) == 0:
                 return
 
@@ -123,12 +126,12 @@ class _Pool:
         for worker in self.workers:
             worker.start()
 
-    def run(self, stages: int, parts: int, scratch: int) -> None:
+    def run(self, stages: int, tasks: int, scratch: int) -> None:
         if scratch > self.scratch.shape[1]:
             self.scratch = empty(self.size, scratch, np.uint8)
             self.state[_SCRATCH], self.state[_SCRATCH_SIZE] = self.scratch.ctypes.data, self.scratch.strides[0]
         self.state[_BASE], self.state[_PROGRAM] = self.state[_LIMIT], stages
-        _work(self.state_address, 0, self.wake, parts)
+        _work(self.state_address, 0, self.wake, tasks)
 
     def close(self) -> None:
         os.close(self.wake)
@@ -141,7 +144,7 @@ _pool: _Pool | None = None
 _lock = threading.Lock()
 
 
-def run(stages: int, parts: int, scratch: int) -> None:
+def run(stages: int, tasks: int, scratch: int) -> None:
     """Run the program at the address `stages`, giving each thread `scratch` bytes of its own."""
     global _pool
     with _lock:
@@ -150,4 +153,4 @@ def run(stages: int, parts: int, scratch: int) -> None:
             _pool.close()
             _pool = None
         _pool = _pool or _Pool(size)
-        _pool.run(stages, parts, max(scratch, 4096))
+        _pool.run(stages, tasks, max(scratch, 4096))

@@ -4,14 +4,14 @@ Loads and stores take `(pointer, index, end)` and touch nothing from `end` on, s
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from gabctl.ops.cpu.primitives import FLOAT, FLOATS, INT16, INT32, INT64, INTS, VECTOR, Code, primitive, suffix
-from gabctl.ops.cpu.processor import HAS_BF16, LANES
+from gabctl.ops.cpu.simd.codegen import FLOAT, FLOATS, INT16, INT32, INT64, INTS, VECTOR, Code, primitive, suffix
+from gabctl.ops.cpu.simd.processor import HAS_BF16, LANES
 
 HALVES = ir.VectorType(INT16, LANES)
 _ROUNDER = 1.5 * 2**23  # adding it rounds a float32 to an integer, which lands in the low bits
@@ -41,8 +41,8 @@ def narrow(code: Code, values: Any) -> Any:
 
 
 def _get(code: Code, pointer: Any, kind: Any, index: Any, end: Any) -> Any:
-    place = code.at(pointer, index)
-    return code.get(place, kind) if end is None else code.get_some(place, kind, code.sub(end, index))
+    start = code.at(pointer, index)
+    return code.get(start, kind) if end is None else code.get_some(start, kind, code.sub(end, index))
 
 
 @primitive(VECTOR)
@@ -66,12 +66,13 @@ def store(code: Code, value: Any, pointer: Any, index: Any, end: Any = None) -> 
 
 @primitive(VECTOR)
 def splat(code: Code, value: Any) -> Any:
+    """Broadcast a number to every lane."""
     return code.vector(value)
 
 
 @primitive(VECTOR)
 def within(code: Code, value: Any, index: Any, start: Any, end: Any, other: Any) -> Any:
-    """`value` in the lanes whose place, counted from `index`, is in `range(start, end)`; elsewhere `other`."""
+    """`value` in the lanes whose number, counted from `index`, is in `range(start, end)`; elsewhere `other`."""
     result = cgutils.alloca_once(code, FLOATS)
     code.store(value, result)
     start, end = code.sub(start, index), code.sub(end, index)
@@ -125,7 +126,7 @@ def lane_max(code: Code, value: Any) -> Any:
 
 @primitive(VECTOR)
 def swap_pairs(code: Code, value: Any) -> Any:
-    return code.pick(value, value, [lane ^ 1 for lane in range(LANES)])
+    return code.shuffle(value, value, [lane ^ 1 for lane in range(LANES)])
 
 
 def fma(code: Code, a: Any, b: Any, c: Any) -> Any:
@@ -167,10 +168,16 @@ def normal_cdf(code: Code, x: Any, bell: Any) -> Any:
     return code.select(code.fcmp_ordered("<", x, FLOATS(0.0)), tail, code.fsub(FLOATS(1.0), tail))
 
 
+class DropoutMask(NamedTuple):
+    seed: int
+    threshold: int  # 0 drops nothing
+    scale: float  # for the elements that are kept
+
+
 @primitive(VECTOR)
-def drop(code: Code, value: Any, index: Any, seed: Any, threshold: Any) -> Any:
+def drop(code: Code, value: Any, index: Any, mask: Any) -> Any:
     """Zero the lanes that dropout removes, as the elements from `index` on. The caller scales the rest."""
-    index, seed, threshold = (code.splat(code.trunc(number, INT32)) for number in (index, seed, threshold))
+    index, seed, threshold = (code.splat(code.trunc(number, INT32)) for number in (index, mask.seed, mask.threshold))
     bits = code.add(code.mul(code.add(index, INTS(list(range(LANES)))), INTS(0x9E3779B9)), seed)
     bits = code.mul(code.xor(bits, code.lshr(bits, INTS(16))), INTS(0x85EBCA6B))
     bits = code.mul(code.xor(bits, code.lshr(bits, INTS(13))), INTS(0xC2B2AE35))

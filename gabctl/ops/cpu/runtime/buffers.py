@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 _ALIGNMENT = 64
 
 
-class _Stock:
+class _FreeList:
     """Idle blocks by size. The latest one returned goes out first, while it may still be in a cache."""
 
     def __init__(self) -> None:
@@ -34,18 +34,18 @@ class _Stock:
 
 
 class _Loan:
-    """What an array's views keep alive; when the last one goes, its block returns to the stock."""
+    """What an array's views keep alive; when the last one goes, its block returns to the free list."""
 
-    stock = _Stock()
+    free_list = _FreeList()
 
     def __init__(self, size: int, interface: dict[str, Any]) -> None:
         step = max(1 << max(size.bit_length() - 3, 0), 256)  # four sizes to each doubling
-        self.block = self.stock.take(-(-size // step) * step + _ALIGNMENT)
+        self.block = self.free_list.take(-(-size // step) * step + _ALIGNMENT)
         start = self.block.ctypes.data
         self.__array_interface__ = {"version": 3, "data": (start + -start % _ALIGNMENT, False), **interface}
 
     def __del__(self) -> None:
-        self.stock.give_back(self.block)
+        self.free_list.give_back(self.block)
 
 
 def empty(rows: int, columns: int, dtype: DTypeLike = np.float32) -> np.ndarray:
@@ -60,8 +60,3 @@ def empty(rows: int, columns: int, dtype: DTypeLike = np.float32) -> np.ndarray:
 
 def empty_like(matrix: np.ndarray, dtype: DTypeLike) -> np.ndarray:
     return empty(len(matrix), matrix.shape[1], dtype)
-
-
-def stride(matrix: np.ndarray) -> int:
-    """The distance between rows, in elements."""
-    return matrix.strides[0] // matrix.itemsize

@@ -1,7 +1,7 @@
 """Attaching kernels to MLX's automatic differentiation.
 
 MLX carries the activations' gradients from one operation to the next. A weight's gradient never enters MLX: the
-kernels add it straight into the weight's total, which saves a second copy of the model for every micro-batch.
+kernels add it straight into the sum over micro-batches, which saves a second copy of the model.
 """
 
 import math
@@ -14,8 +14,8 @@ import mlx.core as mx
 import numpy as np
 
 from gabctl.errors import InputError
-from gabctl.ops.cpu.arrays import Arena
-from gabctl.ops.cpu.launch import program
+from gabctl.ops.cpu.runtime.arena import Arena
+from gabctl.ops.cpu.runtime.program import program
 
 # Takes the gradient of each output; returns that of each input.
 Backward: TypeAlias = Callable[..., Sequence[mx.array]]
@@ -42,7 +42,7 @@ def training() -> bool:
     return trace.get() is not None
 
 
-def fresh(*shape: int) -> tuple[mx.array, np.ndarray]:
+def new_output(*shape: int) -> tuple[mx.array, np.ndarray]:
     """A float32 array for a kernel to fill, and its memory."""
     current = trace.get()
     if current:
@@ -52,24 +52,27 @@ def fresh(*shape: int) -> tuple[mx.array, np.ndarray]:
     return array, np.asarray(array)
 
 
-def memory(array: mx.array) -> np.ndarray:
+def memory_of(array: mx.array) -> np.ndarray:
     current = trace.get()
     return current.known[id(array)][1] if current and id(array) in current.known else np.ascontiguousarray(array)
 
 
 def checked_ids(ids: mx.array, limit: int) -> np.ndarray:
     """The kernels check no bounds, and an id from a damaged file must not make them write outside a table."""
-    values = memory(ids).astype(np.int32, copy=False)
+    values = memory_of(ids).astype(np.int32, copy=False)
     if (highest := values.max(initial=0)) >= limit:
         raise InputError(f"token id {highest:,} is outside the model's {limit:,} ids. The data may be damaged.")
     return values
 
 
 def attach(forward: Forward, *inputs: mx.array) -> Sequence[mx.array]:
-    """Run `forward` on the inputs' memory, as one program and one node of MLX's graph."""
+    """Run `forward` on the inputs' memory, as one program and one node of MLX's graph.
+
+    `forward` queues kernels, and returns its outputs and the function that queues the backward pass.
+    """
     current = trace.get()
     with program():
-        outputs, backward = forward(*map(memory, inputs))
+        outputs, backward = forward(*map(memory_of, inputs))
     pending = [backward] if current else []
     node: Any = mx.custom_function(lambda *_: tuple(outputs))
 

@@ -1,29 +1,22 @@
-"""Multiplying rows by a weight of any form, forward and backward. Every operation's products go through here."""
+"""Multiplying rows by a weight of any form, forward and backward. Every layer's products go through here."""
 
 from typing import Any
 
 import numpy as np
 
 from gabctl.ops.arguments import Dropout
-from gabctl.ops.cpu.buffers import empty, empty_like
-from gabctl.ops.cpu.matrix import Trained, as_matrix, as_vector
-from gabctl.ops.cpu.matvec import multiply_few
-from gabctl.ops.cpu.processor import HAS_BF16
-from gabctl.ops.cpu.products import add_outer, multiply, one_group
-from gabctl.ops.cpu.rows import add_rows, finish, gather
-from gabctl.ops.weights import BF16, Adapted, Precision
-
-FLOAT32 = np.dtype(np.float32)
-_FEW = 3  # up to this many rows for each matrix, packing it costs more than it saves
-
-
-def operand_type(precision: Precision, rows: int, groups: int = 1) -> np.dtype:
-    """bf16 only where it is faster: on a processor with its instructions, and for more than a few rows."""
-    return BF16 if precision == "bf16" and HAS_BF16 and rows > _FEW * groups else FLOAT32
+from gabctl.ops.cpu.matmul.gemm import add_outer, multiply, one_group
+from gabctl.ops.cpu.matmul.gemv import multiply_few
+from gabctl.ops.cpu.matmul.matrix import Trained, as_matrix, as_vector
+from gabctl.ops.cpu.matmul.rows import add_rows, finish, gather
+from gabctl.ops.cpu.matmul.tile import FEW_ROWS
+from gabctl.ops.cpu.runtime.buffers import empty, empty_like
+from gabctl.ops.weights import Adapted
 
 
 def operand(x: np.ndarray, dtype: np.dtype, dropout: Dropout | None = None) -> np.ndarray:
-    return x if x.dtype == dtype and not dropout else gather(as_matrix(x), empty_like(x, dtype), dropout=dropout)
+    """x in the type that a tile multiplies, after any dropout."""
+    return x if x.dtype == dtype and not dropout else gather(x, empty_like(x, dtype), dropout=dropout)
 
 
 class Projection:
@@ -44,8 +37,8 @@ class Projection:
         self.weight = weight.base if isinstance(weight, Adapted) else weight
         self.matrix = as_matrix(self.weight)
         self._out = out = empty(len(x), self.matrix.rows) if out is None else out
-        few = x.dtype == FLOAT32 and len(x) <= _FEW * (len(self.offsets) - 1)
-        (multiply_few if few else multiply)(x, self.matrix, self.offsets, out, addend, wait)
+        few = x.dtype == np.float32 and len(x) <= FEW_ROWS * (len(self.offsets) - 1)
+        (multiply_few if few else multiply)(x, self.matrix.T, self.offsets, out, addend, wait)
         self.adapter = None
         if isinstance(weight, Adapted):
             reduce = Projection(x, weight.reduce, offsets)
@@ -58,11 +51,11 @@ class Projection:
         return self.__dict__.pop("_out")
 
     def backward(self, dy: np.ndarray, dx: np.ndarray | None = None, *, add: bool = False) -> np.ndarray:
-        """Add to the weight's total, and put x's gradient in `dx`, or add it there."""
-        dx = empty_like(self.x, FLOAT32) if dx is None else dx
-        multiply(dy, self.matrix.T, self.offsets, dx, dx if add else None)
+        """Add to the weight's gradient unless it is frozen, and put x's gradient in `dx`, or add it there."""
+        dx = empty_like(self.x, np.float32) if dx is None else dx
+        multiply(dy, self.matrix, self.offsets, dx, dx if add else None)
         if isinstance(self.weight, Trained):
-            add_outer(dy, self.x, self.offsets, self.weight.total)
+            add_outer(dy, self.x, self.offsets, self.weight.gradient)
         if self.adapter:
             reduce, expand = self.adapter
             reduce.backward(operand(expand.backward(dy), dy.dtype), dx, add=True)
@@ -85,5 +78,5 @@ class Output:
     def backward(self, dy: np.ndarray) -> np.ndarray:
         dy = operand(dy, self.projection.x.dtype, self.dropout)
         if isinstance(self.bias, Trained):
-            add_rows(dy, one_group(len(dy)), self.bias.total)
+            add_rows(dy, one_group(len(dy)), self.bias.gradient)
         return self.projection.backward(dy)

@@ -1,0 +1,1 @@
+"""Matrix products with weights in any stored form. Operations come in through `projection`."""

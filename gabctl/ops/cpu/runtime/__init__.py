@@ -1,0 +1,1 @@
+"""Running kernels: their arguments, the threads, working memory, and the link to MLX's autodiff."""
