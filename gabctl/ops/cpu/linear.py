@@ -1,5 +1,6 @@
 """Placing weights, looking up their rows and multiplying by them."""
 
+from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
@@ -11,8 +12,9 @@ from gabctl.ops.cpu.matmul.projection import Projection, operand
 from gabctl.ops.cpu.matmul.rows import add_rows, gather
 from gabctl.ops.cpu.matmul.tile import choose_tile
 from gabctl.ops.cpu.runtime.autodiff import attach, checked_ids, memory_of, new_output
+from gabctl.ops.cpu.runtime.buffers import empty
 from gabctl.ops.cpu.runtime.program import program
-from gabctl.ops.weights import Precision, Stored, Weight, shape_of, to_float32
+from gabctl.ops.weights import Adapted, Precision, Stored, Weight, shape_of, to_float32
 
 
 def place(weight: Stored) -> np.ndarray | Matrix:
@@ -20,21 +22,41 @@ def place(weight: Stored) -> np.ndarray | Matrix:
     return to_float32(weight) if len(part.shape) == 1 else as_matrix(weight)
 
 
+def _look_up(table: Weight, index: np.ndarray, out: np.ndarray) -> Callable[[np.ndarray], None]:
+    """Put a table's rows in `out`, and return what takes their gradient."""
+    group = one_group(len(index))
+    if not isinstance(table, Adapted):
+        if as_matrix(table).transposed:
+            raise ValueError("an embedding must be stored row by row")
+        gather(table, out, index)
+        return lambda dy: add_rows(dy, group, table.gradient, index) if isinstance(table, Trained) else None
+
+    coefficients, reduce = empty(len(index), shape_of(table.expand)[1]), as_matrix(table.reduce)
+    base_back, expand_back = _look_up(table.base, index, out), _look_up(table.expand, index, coefficients)
+    multiply(coefficients, reduce, group, out, out)
+
+    def backward(dy: np.ndarray) -> None:
+        base_back(dy)
+        expand_back(Projection(dy, reduce).take())
+        if isinstance(table.reduce, Trained):
+            add_outer(coefficients, dy, group, table.reduce.gradient)
+
+    return backward
+
+
 def embed(table: Weight, ids: mx.array) -> mx.array:
-    matrix = as_matrix(table)
-    index = checked_ids(ids, matrix.rows)
-    if matrix.transposed:
-        raise ValueError("an embedding must be stored row by row")
+    vocab, dim = shape_of(table)
+    index = checked_ids(ids, vocab)
 
     def forward() -> Any:
-        y, out = new_output(len(index), matrix.columns)
-        gather(matrix, out, index)
-        return [y], backward
+        y, out = new_output(len(index), dim)
+        take_gradient = _look_up(table, index, out)
 
-    def backward(dy: mx.array) -> Any:
-        if isinstance(table, Trained):
-            add_rows(memory_of(dy), one_group(len(index)), table.gradient, index)
-        return []
+        def backward(dy: mx.array) -> Any:
+            take_gradient(memory_of(dy))
+            return []
+
+        return [y], backward
 
     return attach(forward)[0]
 

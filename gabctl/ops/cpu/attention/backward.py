@@ -7,7 +7,7 @@ import numpy as np
 from gabctl.jit import inlined
 from gabctl.ops.cpu.attention.kv_cache import KVLayout, keys_and_values, span_of
 from gabctl.ops.cpu.attention.products import Routines, multiply, pack, pack_transposed, padded
-from gabctl.ops.cpu.attention.rope import rotate
+from gabctl.ops.cpu.attention.rope import RopeTable, rotate
 from gabctl.ops.cpu.matmul.block import Strips
 from gabctl.ops.cpu.matmul.matrix import source_of
 from gabctl.ops.cpu.matmul.packing import Panels, Region
@@ -45,13 +45,13 @@ def _add_transposed(routines: Routines, a: FloatArray, b: Panels, out: F32Array,
 @Kernel
 def attend_back(
     task: Task, routines: Routines, queries: FloatArray, kv: KVLayout, starts: I32, mask: DropoutMask,
-    out: FloatArray, log_sums: F32, dout: F32Array, rope: F32Array, scale: float, gradients: Gradients,
+    out: FloatArray, log_sums: F32, dout: F32Array, rope: RopeTable, scale: float, gradients: Gradients,
 ) -> None:  # fmt: skip
-    """From the gradient of `attend`'s output, those of its inputs. A task is one head of one sequence."""
+    """From the gradient of `attend`'s output, those of its inputs. A task is one KV head of one sequence."""
     size, wide = kv.head_dim, padded(kv.head_dim)
-    sequence, head = divmod(task.number, kv.heads)
+    (sequence, kv_head), group = divmod(task.number, kv.heads), queries.columns // size // kv.heads
     first, length, _ = span_of(kv, sequence)
-    keys, values = keys_and_values(kv, sequence, head)
+    keys, values = keys_and_values(kv, sequence, kv_head)
 
     # Scratch for the whole head: the gradients of its keys and values, and both packed.
     dk = array_at(pointer(task.scratch, np.float32), padded(length), wide)
@@ -70,7 +70,10 @@ def attend_back(
     for i in range(0, 2 * dk.rows * wide, LANES):
         store(0, dk.data, i)
 
-    for top in range(0, length, _QUERIES):
+    blocks = ceil_div(length, _QUERIES)
+    for block in range(group * blocks):  # of queries, from each head that shares these keys
+        member, top = block // blocks, block % blocks * _QUERIES
+        head = kv_head * group + member
         rows, row, lowest = min(_QUERIES, length - top), first + top, top
         for i in range(rows):
             lowest, dot = min(lowest, starts[row + i] if starts else 0), splat(0)
@@ -88,7 +91,7 @@ def attend_back(
             multiply(routines, q, keys_t, 0, left, window(scores, 0, rows, 0, seen), False)
             multiply(routines, dm, values_t, 0, left, window(dweights, 0, rows, 0, seen), False)
             for i in range(rows):
-                query = task.number * length + top + i
+                query = (task.number * group + member) * length + top + i
                 start, end = (starts[row + i] if starts else 0) - left, top + i + 1 - left
                 log_sum, mean = log_sums[query], means[i]
                 for j in range(0, seen, LANES):
@@ -108,6 +111,6 @@ def attend_back(
             rotate(dq[i], gradients.q[row + i] + head * size, rope, top + i, scale, back=True)
 
     for position in range(length):
-        rotate(dk[position], gradients.k[first + position] + head * size, rope, position, 1.0, back=True)
+        rotate(dk[position], gradients.k[first + position] + kv_head * size, rope, position, 1.0, back=True)
         for j in range(0, size, LANES):
-            store(load(dv[position], j), gradients.v[first + position] + head * size, j, size)
+            store(load(dv[position], j), gradients.v[first + position] + kv_head * size, j, size)

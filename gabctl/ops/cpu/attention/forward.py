@@ -24,10 +24,10 @@ def attend(
     out: FloatArray, log_sums: F32,
 ) -> None:  # fmt: skip
     """out = softmax(queries @ keys.T) @ values. `log_sums` takes each softmax's log denominator, for training."""
-    size = kv.head_dim
-    sequence, head = divmod(task.number, kv.heads)
+    size, heads = kv.head_dim, queries.columns // kv.head_dim
+    sequence, head = divmod(task.number, heads)
     first, count, past = span_of(kv, sequence)
-    keys, values = keys_and_values(kv, sequence, head)
+    keys, values = keys_and_values(kv, sequence, head * kv.heads // heads)
 
     free, packed_words = pointer(task.scratch, np.float32), padded(keys.rows) * padded(size)
     key_panels, value_panels = pack_transposed(routines, keys, free), pack(routines, values, free + packed_words)

@@ -13,6 +13,8 @@ from gabctl.ops.cpu.matmul.tile import TILES
 from gabctl.ops.cpu.runtime.buffers import empty
 from gabctl.ops.cpu.simd.pointers import FloatArray, Floats, I64Array, array_at, pointer
 
+_FIRST_ROOM = 2048  # positions
+
 
 class KVLayout(NamedTuple):
     """One layer of a batch of sequences. Each one's memory is `[layer, keys or values, head, position, head_dim]`."""
@@ -49,18 +51,24 @@ def temporary_layout(rows: int, length: int, heads: int, head_dim: int, dtype: n
     return KVLayout(np.array(spans), memory, 0, heads, head_dim)
 
 
-def _memory(cache: Cache) -> np.ndarray:
-    if cache.memory is None:
-        shape, dtype = (cache.layers, 2, cache.kv_heads, cache.capacity, cache.head_dim), TILES[cache.precision].dtype
+def _reserve(cache: Cache, positions: int) -> np.ndarray:
+    """A cache's memory, with room for so many positions. It doubles as needed, whatever the model's context."""
+    old = cache.memory
+    if old is None or old.shape[3] < positions:
+        room = max(min(_FIRST_ROOM, cache.capacity), 1 << (positions - 1).bit_length())
+        shape, dtype = (cache.layers, 2, cache.kv_heads, room, cache.head_dim), TILES[cache.precision].dtype
         # Mapped in small pages, so that a short sequence takes only the memory that it fills.
         cache.memory = np.ndarray(shape, dtype, mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE))
+        if old is not None:
+            cache.memory[:, :, :, : cache.length] = old[:, :, :, : cache.length]
     return cache.memory
 
 
 def cached_spans(sequences: Continuations) -> np.ndarray:
+    """`KVLayout.spans`, after making room for the new tokens."""
     spans, first = [], 0
     for cache, count in zip(sequences.caches, sequences.counts, strict=True):
-        memory = _memory(cache)
+        memory = _reserve(cache, cache.length + count)
         spans.append((first, count, cache.length, memory.ctypes.data, memory.shape[3]))
         first += count
     return np.array(spans)
@@ -78,5 +86,5 @@ def room(spans: np.ndarray) -> int:
 
 def copy_cache(cache: Cache, length: int) -> Cache:
     copied = replace(cache, length=length, memory=None)
-    _memory(copied)[:, :, :, :length] = _memory(cache)[:, :, :, :length]
+    _reserve(copied, length)[:, :, :, :length] = _reserve(cache, length)[:, :, :, :length]
     return copied

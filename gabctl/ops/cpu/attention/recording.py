@@ -8,7 +8,7 @@ import mlx.core as mx
 import numpy as np
 
 from gabctl.ops.arguments import Continuations
-from gabctl.ops.cpu.attention.kv_cache import cached_spans
+from gabctl.ops.cpu.attention.kv_cache import cached_spans, room
 from gabctl.ops.cpu.runtime.autodiff import checked_ids
 from gabctl.ops.cpu.runtime.program import program
 
@@ -28,6 +28,7 @@ class _Recording:
     def __init__(self, step: Step, ids: mx.array, sequences: Continuations, spans: np.ndarray) -> None:
         own_ids = mx.array(np.array(ids, np.int32))
         self.ids, self.spans = np.asarray(own_ids), spans
+        self.room = room(spans)  # the RoPE table and the scratch memory reach this far
         with program() as self.program:
             self.logits = np.asarray(step(own_ids, RecordedContinuations(sequences.caches, sequences.counts, spans)))
 
@@ -41,7 +42,7 @@ def decoder(step: Step) -> Step:
 
     def decode(ids: mx.array, sequences: Continuations) -> mx.array:
         spans = cached_spans(sequences)
-        if recording := recordings.pop(ids.size, None):
+        if (recording := recordings.pop(ids.size, None)) and room(spans) <= recording.room:
             recording.replay(ids, spans)
         else:
             recording = _Recording(step, ids, sequences, spans)

@@ -1,6 +1,7 @@
 """RoPE: rotating queries and keys by their position, on their way into attention and back."""
 
-from functools import cache
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,27 +14,36 @@ from gabctl.ops.cpu.simd.processor import LANES
 from gabctl.ops.cpu.simd.vector import load, store, swap_pairs
 
 
-@cache
-def rope_table(rope: Rope, head_dim: int, positions: int) -> np.ndarray:
-    """For each position, the cosines that multiply the channels, then the signed sines that multiply their partners."""
-    angles = np.repeat(np.arange(positions)[:, None] / rope.periods(head_dim), 2, axis=1)
-    return np.hstack([np.cos(angles), np.sin(angles) * np.resize([-1, 1], head_dim)]).astype(np.float32)
+class RopeTable(NamedTuple):
+    angles: F32Array  # for each position, the cosines for the channels, then the signed sines for their partners
+    interleaved: int
+
+
+@lru_cache(maxsize=4)
+def rope_table(rope: Rope, head_dim: int, positions: int) -> RopeTable:
+    angles = np.arange(positions)[:, None] / rope.periods(head_dim)
+    cos, sin = np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
+    pairs = (np.stack(pair, axis=2 if rope.interleaved else 1) for pair in ((cos, cos), (-sin, sin)))
+    return RopeTable(np.hstack([pair.reshape(positions, head_dim) for pair in pairs]), rope.interleaved)
 
 
 @inlined
-def rotate(head: F32, out: Floats, rope: F32Array, position: int, scale: float, back: bool) -> None:
+def rotate(head: F32, out: Floats, rope: RopeTable, position: int, scale: float, back: bool) -> None:
     """Rotate one head and scale it, or take a gradient `back` through that."""
-    size = rope.columns // 2
+    size = rope.angles.columns // 2
     before, sign, after = (scale, -1, 1.0) if back else (1.0, 1, scale)
-    for i in range(0, size, LANES):
-        cos, sin = load(rope[position], i, size), load(rope[position] + size, i, size) * sign
-        x = load(head, i, size) * before
-        store((x * cos + swap_pairs(x) * sin) * after, out, i, size)
+    run = size if rope.interleaved else size // 2  # channels whose partners lie in the same order
+    for start in range(0, size, run):
+        cos, sin = rope.angles[position] + start, rope.angles[position] + (size + start)
+        for i in range(0, run, LANES):
+            x = load(head + start, i, run) * before
+            partner = swap_pairs(x) if rope.interleaved else load(head + (run - start), i, run) * before
+            store((x * load(cos, i, run) + partner * (load(sin, i, run) * sign)) * after, out + start, i, run)
 
 
 @Kernel
 def rotate_and_store(
-    task: Task, q: F32Array, k: F32Array, v: F32Array, rope: F32Array, scale: float, queries: FloatArray, kv: KVLayout
+    task: Task, q: F32Array, k: F32Array, v: F32Array, rope: RopeTable, scale: float, queries: FloatArray, kv: KVLayout
 ) -> None:
     """Put the rotated and scaled q in `queries`, and the rotated k and v in the cache."""
     size, splits = kv.head_dim, task.out_of // kv.spans.rows

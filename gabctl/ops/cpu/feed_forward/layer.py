@@ -59,7 +59,7 @@ def mixture(
     def forward(x: np.ndarray, residual: np.ndarray) -> Any:
         y, out = new_output(tokens, dim)
         scores = Projection(x, router)
-        routes = Router(scores.take(), choices, routing)
+        routes = Router(scores.take(), choices, normalize, routing)
         hidden = Hidden(gather(x, empty(*sorted_shape), routes.row_tokens), weights, routes.offsets)
         down = Projection(hidden.values, weights.down, routes.offsets)
         outputs = down.take()

@@ -23,6 +23,7 @@ class Assignments(NamedTuple):
     experts: I32Array  # [tokens, choices], the likeliest first
     shares: F32Array  # [tokens, choices]: what each expert's output is multiplied by
     sorted_rows: I32Array  # [tokens, choices]: the row among those sorted by expert; -1 for padding, or if dropped
+    normalize: int  # whether a token's shares sum to 1
 
 
 @inlined
@@ -54,7 +55,7 @@ def _choose(task: Task, routes: Assignments) -> None:
         for choice in range(choices):
             picked += row[chosen[choice]]
         for choice in range(choices):
-            routes.shares[token][choice] = row[chosen[choice]] / picked
+            routes.shares[token][choice] = row[chosen[choice]] / (picked if routes.normalize else total)
         for expert in range(0, count, LANES):
             store(load(row, expert) / total, row, expert)
         routes.log_sums[token] = highest + np.log(total)
@@ -123,9 +124,6 @@ def _route_back(
         for expert in range(0, count, LANES):
             expected_load += load(row, expert) * load(loads, expert, count)
         shift = 2 * z * routes.log_sums[token] - balance * lane_sum(expected_load)
-        for expert in range(0, count, LANES):
-            gradient = load(row, expert) * (load(loads, expert, count) * balance + shift)
-            store(gradient if _is_real(routes, token) else splat(0), row, expert)
         mean = np.float32(0)
         for choice in range(choices):
             dot, output = splat(0), routes.sorted_rows[token][choice]
@@ -133,6 +131,11 @@ def _route_back(
                 dot += load(dy[token], column, dy.columns) * load(outputs[output], column, dy.columns)
             dshares[choice] = lane_sum(dot)
             mean += dshares[choice] * shares[choice]
+        if not routes.normalize:  # the softmax's gradient takes the mean from every expert, not only the chosen
+            shift, mean = shift - mean, np.float32(0)
+        for expert in range(0, count, LANES):
+            gradient = load(row, expert) * (load(loads, expert, count) * balance + shift)
+            store(gradient if _is_real(routes, token) else splat(0), row, expert)
         for choice in range(choices):
             row[routes.experts[token][choice]] += shares[choice] * (dshares[choice] - mean)
 
@@ -140,12 +143,12 @@ def _route_back(
 class Router:
     """Gives each assignment of a token to an expert a row. `offsets` cuts those rows into one group per expert."""
 
-    def __init__(self, logits: np.ndarray, choices: int, routing: Routing | None) -> None:
+    def __init__(self, logits: np.ndarray, choices: int, normalize: bool, routing: Routing | None) -> None:
         tokens, count = logits.shape
         real = None if routing is None or routing.real is None else memory_of(routing.real).view(np.uint8)
         experts, sorted_rows = np.empty((2, tokens, choices), np.int32)
         log_sums, shares = np.empty(tokens, np.float32), np.empty((tokens, choices), np.float32)
-        self.routes = routes = Assignments(logits, log_sums, real, experts, shares, sorted_rows)
+        self.routes = routes = Assignments(logits, log_sums, real, experts, shares, sorted_rows, normalize)
         self.row_tokens, self.row_shares = np.empty(tokens * choices, np.int32), np.zeros(tokens * choices, np.float32)
         self.offsets, wanted = np.empty(count + 1, np.int64), np.empty(count, np.int64)
         self.real_tokens = tokens if real is None else max(int(real.sum()), 1)

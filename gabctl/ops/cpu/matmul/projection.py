@@ -20,7 +20,7 @@ def operand(x: np.ndarray, dtype: np.dtype, dropout: Dropout | None = None) -> n
 
 
 class Projection:
-    """`out = addend + x @ weight.T`, for rows that `offsets` cuts into one group per expert. x is an `operand`."""
+    """`out = addend + x @ weight.T + bias`, for an `operand` x whose rows `offsets` cuts into a group per expert."""
 
     def __init__(
         self,
@@ -30,9 +30,10 @@ class Projection:
         *,
         out: np.ndarray | None = None,
         addend: np.ndarray | None = None,
+        bias: Any = None,
         wait: bool = True,
     ) -> None:
-        self.x = x
+        self.x, self.bias = x, bias
         self.offsets = one_group(len(x)) if offsets is None else offsets
         self.weight = weight.base if isinstance(weight, Adapted) else weight
         self.matrix = as_matrix(self.weight)
@@ -45,6 +46,8 @@ class Projection:
             expand = Projection(operand(reduce.take(), x.dtype), weight.expand, offsets, out=out, addend=out)
             expand.take()
             self.adapter = reduce, expand
+        if bias is not None:
+            finish(out, bias=as_vector(bias))
 
     def take(self) -> np.ndarray:
         """The result, once: the backward pass does not need it, so it is not kept."""
@@ -56,6 +59,8 @@ class Projection:
         multiply(dy, self.matrix, self.offsets, dx, dx if add else None)
         if isinstance(self.weight, Trained):
             add_outer(dy, self.x, self.offsets, self.weight.gradient)
+        if isinstance(self.bias, Trained):
+            add_rows(dy, self.offsets, self.bias.gradient)
         if self.adapter:
             reduce, expand = self.adapter
             reduce.backward(operand(expand.backward(dy), dy.dtype), dx, add=True)
@@ -68,15 +73,11 @@ class Output:
     def __init__(
         self, x: np.ndarray, weight: Any, bias: Any, dropout: Dropout | None, residual: np.ndarray, out: np.ndarray
     ) -> None:
-        self.bias, self.dropout = bias, dropout
-        plain = bias is None and dropout is None
-        self.projection = Projection(x, weight, out=out, addend=residual if plain else None)
+        self.dropout = dropout
+        self.projection = Projection(x, weight, out=out, addend=None if dropout else residual, bias=bias)
         self.projection.take()
-        if not plain:
-            finish(out, as_vector(bias), dropout, residual)
+        if dropout:
+            finish(out, dropout=dropout, residual=residual)
 
     def backward(self, dy: np.ndarray) -> np.ndarray:
-        dy = operand(dy, self.projection.x.dtype, self.dropout)
-        if isinstance(self.bias, Trained):
-            add_rows(dy, one_group(len(dy)), self.bias.gradient)
-        return self.projection.backward(dy)
+        return self.projection.backward(operand(dy, self.projection.x.dtype, self.dropout))

@@ -52,17 +52,21 @@ def gather(
 
 @Kernel
 def _finish(task: Task, out: F32Array, bias: F32, mask: DropoutMask, residual: F32Array) -> None:
+    width = out.columns
     for row in share(task, out.rows):
-        for column in range(0, out.columns, LANES):
-            value = load(out[row], column, out.columns)
+        for column in range(0, width, LANES):
+            value = load(out[row], column, width)
             if bias:
-                value += load(bias, column, out.columns)
-            value = drop(value, row * out.columns + column, mask) * mask.scale
-            store(value + load(residual[row], column, out.columns), out[row], column, out.columns)
+                value += load(bias, column, width)
+            if residual:
+                value = drop(value, row * width + column, mask) * mask.scale + load(residual[row], column, width)
+            store(value, out[row], column, width)
 
 
-def finish(out: np.ndarray, bias: np.ndarray | None, dropout: Dropout | None, residual: np.ndarray) -> None:
-    """out = residual + dropout(out + bias)."""
+def finish(
+    out: np.ndarray, bias: np.ndarray | None = None, dropout: Dropout | None = None, residual: np.ndarray | None = None
+) -> None:
+    """out += bias, and then with a residual, out = residual + dropout(out)."""
     _finish(row_tasks(out), out=out, bias=bias, mask=mask_of(dropout), residual=residual)
 
 
