@@ -2,11 +2,15 @@
 
 import mlx.core as mx
 import numpy as np
+import pytest
 
 from gabctl import ops
+from gabctl.ops.cpu.simd.processor import HAS_BF16
 
 # Relative to the largest value. bf16 keeps 8 bits, and the definition rounds at more places than the kernels do.
 TOLERANCE = {"f32": 2e-5, "bf16": 2e-2}
+needs_bf16 = pytest.mark.skipif(not HAS_BF16, reason="this processor's kernels compute in float32 when asked for bf16")
+in_each_precision = pytest.mark.parametrize("precision", ["f32", pytest.param("bf16", marks=needs_bf16)])
 
 
 def random_tree(seed, **shapes):
@@ -15,6 +19,13 @@ def random_tree(seed, **shapes):
         name: random.standard_normal(shape, np.float32) * (1 if name in ("x", "residual") else shape[-1] ** -0.5)
         for name, shape in shapes.items()
     }
+
+
+def stored_as(values, dtype):
+    """A stored weight whose values bf16 holds exactly if it is float16, since a GPU converts that as it loads it."""
+    if dtype == "f16":
+        return ops.to_float32(ops.cast(values, "bf16")).astype(np.float16)
+    return ops.cast(values, dtype)
 
 
 def assert_close(actual, expected, tolerance, name=""):
@@ -34,17 +45,18 @@ def differentiate(compute, tree, precision):
             name: ops.embed(weights[name], mx.arange(len(tree[name]))) for name in ("x", "residual") if name in tree
         }
         out, *extras = compute(weights | looked_up, precision)
-        direction = (mx.sin(mx.arange(out.size) * 0.7) * 8).round().reshape(out.shape) / 8 if out.ndim else 1
+        # Its mean is not zero, or a bias's gradient would be only what is left after cancelling.
+        direction = (mx.sin(mx.arange(out.size) * 0.7) * 8 + 2).round().reshape(out.shape) / 8 if out.ndim else 1
         loss = (out * direction).sum() + sum((i + 2) * extra for i, extra in enumerate(extras) if not extra.ndim)
         return loss, {f"output {i}": value for i, value in enumerate([out, *extras])}
 
     weights = {name: mx.array(values) for name, values in tree.items()}
-    totals = {name: mx.array(np.full_like(values, 0.25)) for name, values in tree.items()}
-    report, totals = ops.accumulator(objective)(weights, totals)
-    return report | {name: total - 0.25 for name, total in totals.items()}
+    gradients = {name: mx.array(np.full_like(values, 0.25)) for name, values in tree.items()}
+    report, gradients = ops.accumulator(objective)(weights, gradients)
+    return report | {name: gradient - 0.25 for name, gradient in gradients.items()}
 
 
-def assert_kernels_match(compute, tree, precision, exactly=False):
+def assert_kernels_match(compute, tree, precision="f32", exactly=False):
     """The kernels, in either precision, are held to the definition in float32."""
     with ops.use_definitions(False):
         actual = differentiate(compute, tree, precision)

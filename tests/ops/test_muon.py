@@ -2,13 +2,14 @@ import numpy as np
 import pytest
 
 from gabctl import ops, threads
-from tests.ops.compare import assert_close, random_tree
+from tests.ops.compare import assert_close, needs_bf16, random_tree
 
 SHAPES = {"wide": (3, 20, 37), "tall": (3, 70, 21), "square": (16, 16), "thin": (5, 3), "waiting": (2, 9, 4)}
+SHAPES |= {"columns": (3, 6, 1), "rows": (3, 1, 6), "single": (1, 1)}
 
 
 def update(gradients, *, start=None, precision="f32", definitions=False, **changes):
-    """The weights, totals and momenta after one step from `start`, or from zero."""
+    """The weights, gradients and momenta after one step from `start`, or from zero."""
     start = start or {name: np.zeros_like(values) for name, values in gradients.items()}
     settings = {"size": 0.1, "decay": 0.9, "momentum": 0.8, "gradient_scale": 0.5} | changes
     step = ops.MuonStep(gradients.keys() - {"waiting"}, precision=precision, **settings)
@@ -29,13 +30,22 @@ def test_the_kernel_matches_the_definition():
     for ours, theirs in zip(actual, expected, strict=True):
         for name in SHAPES:
             assert_close(ours[name], theirs[name], 2e-5, name)
-    weights, totals, momenta = actual
-    assert np.array_equal(weights["waiting"], start["waiting"]) and not any(total.any() for total in totals.values())
+    weights, cleared, momenta = actual
+    assert np.array_equal(weights["waiting"], start["waiting"]) and not any(
+        gradient.any() for gradient in cleared.values()
+    )
     assert_close(momenta["waiting"], 0.8 * start["waiting"] + 0.5 * gradients["waiting"], 1e-6)
 
 
-@pytest.mark.parametrize("definitions", [False, True])
-@pytest.mark.parametrize(("precision", "spread"), [("f32", 0.3), ("bf16", 0.35)])
+@pytest.mark.parametrize(
+    ("definitions", "precision", "spread"),
+    [
+        (False, "f32", 0.3),
+        (True, "f32", 0.3),
+        pytest.param(False, "bf16", 0.35, marks=needs_bf16),
+        (True, "bf16", 0.35),
+    ],
+)
 @pytest.mark.parametrize("scale", [1e-6, 1, 1e3])
 def test_every_direction_of_the_gradient_moves_about_as_far(definitions, precision, spread, scale):
     left, gradient, right = with_singular_values(scale * np.geomspace(1, 0.02, 24), 64)

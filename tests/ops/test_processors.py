@@ -47,7 +47,7 @@ def test_the_kernel_tests_pass_with_fewer_instructions(name):
     environment, needed = FORCED[name]
     if needed and needed not in jit.target()[2].split(","):
         pytest.skip(f"this processor cannot run {name} code")
-    files = "tests/ops/test_kernels.py", "tests/ops/test_casting.py", "tests/ops/test_training.py", "tests/model"
+    files = *(f"tests/ops/test_{name}.py" for name in ("kernels", "attention", "casting", "training")), "tests/model"
     python("-m", "pytest", "-qx", "-p", "no:cacheprovider", "-k", "not definitions", *files, environment=environment)
 
 

@@ -92,6 +92,9 @@ class Norm:
 
 
 def norm(x: mx.array, gain: Weight, bias: Weight | None, epsilon: float) -> mx.array:
+    if shape_of(gain) != x.shape[1:]:
+        raise ValueError(f"rows of {x.shape[1]} values cannot be normalised with a {shape_of(gain)} gain")
+
     def forward(x: np.ndarray) -> Any:
         y, out = new_output(*x.shape)
         normalised = Norm(x, gain, bias, epsilon, out)

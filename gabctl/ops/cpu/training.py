@@ -1,5 +1,6 @@
 """Adding up gradients and applying them, in place."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -29,13 +30,13 @@ def writable(tree: Tree) -> dict[str, np.ndarray]:
 
 
 def accumulator(objective: Objective) -> Callable[..., tuple[Tree, Tree]]:
-    arena = Arena()
+    arena, passes = Arena(), itertools.count()
 
     def add(weights: Tree, gradients: Tree, *inputs: Any) -> tuple[Tree, Tree]:
         values, sums = writable(weights), writable(gradients)
         trained = {name: Trained(values[name], sums[name]) for name in weights}
 
-        current = Trace(mx.array(0.0), arena)
+        current = Trace(mx.array(0.0), arena, first=next(passes) == 0)
 
         def traced(anchor: mx.array) -> tuple[mx.array, Tree]:
             current.anchor = anchor

@@ -58,13 +58,14 @@ def attention(
 ) -> mx.array:
     (tokens, dim), head_dim, tile = x.shape, weights.head_dim, choose_tile(precision, len(x))
     heads, kv_heads = (shape_of(weight)[0] // head_dim for weight in (weights.query, weights.key))
-    starts, mask, decoding = None, mask_of(dropout and dropout.at(0)), False
+    starts, mask, decoding = None, mask_of(None), False
     if isinstance(sequences, Rows):
         kv = temporary_layout(sequences.count, tokens // sequences.count, kv_heads, head_dim, tile.dtype)
+        mask = mask_of(dropout and dropout.at(0))
         starts = None if sequences.starts is None else memory_of(sequences.starts).astype(np.int32, copy=False)
     else:
         spans = sequences.spans if isinstance(sequences, RecordedContinuations) else cached_spans(sequences)
-        kv, decoding = cached_layout(sequences.caches[0], spans, layer), tokens == len(spans)
+        kv, decoding = cached_layout(sequences.caches[0], spans, layer), set(sequences.counts) == {1}
     count, length = len(kv.spans), room(kv.spans)
     rope, scale = rope_table(weights.rope, head_dim, 1 << (length - 1).bit_length()), weights.scale or head_dim**-0.5
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from gabctl.ops.arguments import Continuations
 from gabctl.ops.cpu.attention.kv_cache import cached_spans, room
-from gabctl.ops.cpu.runtime.autodiff import checked_ids
+from gabctl.ops.cpu.runtime.autodiff import Recorder, checked_ids, memory_of, recorder
 from gabctl.ops.cpu.runtime.program import program
 
 Step: TypeAlias = Callable[[mx.array, Continuations], mx.array]
@@ -29,11 +29,16 @@ class _Recording:
         own_ids = mx.array(np.array(ids, np.int32))
         self.ids, self.spans = np.asarray(own_ids), spans
         self.room = room(spans)  # the RoPE table and the scratch memory reach this far
-        with program() as self.program:
-            self.logits = np.asarray(step(own_ids, RecordedContinuations(sequences.caches, sequences.counts, spans)))
+        self.recorder = Recorder({self.ids.ctypes.data})
+        token = recorder.set(self.recorder)
+        try:
+            with program() as self.program:
+                self.logits = memory_of(step(own_ids, RecordedContinuations(sequences.caches, sequences.counts, spans)))
+        finally:
+            recorder.reset(token)
 
     def replay(self, ids: mx.array, spans: np.ndarray) -> None:
-        self.ids[:], self.spans[:] = checked_ids(ids, self.logits.shape[1]), spans
+        self.ids[:], self.spans[:] = checked_ids(ids, self.recorder.id_limit), spans
         self.program.run()
 
 

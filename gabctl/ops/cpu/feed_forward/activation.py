@@ -30,6 +30,8 @@ def _activate(
             group += 1
         for column in range(0, hidden, LANES):
             x = load(up[row], column, hidden)
+            if bias:
+                x += load(bias + group * hidden, column, hidden)
             if gate:
                 g = load(gate[row], column, hidden)
                 sigmoid = 1 / (1 + exp(minimum(0 - g, 80)))
@@ -38,7 +40,6 @@ def _activate(
                     store(g * sigmoid, up_slope[row], column)
                     store(x * sigmoid * (1 + g * (1 - sigmoid)), gate_slope[row], column)
             else:
-                x += load(bias + group * hidden, column, hidden)
                 bell = exp(x * x * -0.5)
                 cdf = normal_cdf(x, bell)
                 store(x * cdf, out[row], column)

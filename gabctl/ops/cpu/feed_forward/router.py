@@ -145,7 +145,7 @@ class Router:
 
     def __init__(self, logits: np.ndarray, choices: int, normalize: bool, routing: Routing | None) -> None:
         tokens, count = logits.shape
-        real = None if routing is None or routing.real is None else memory_of(routing.real).view(np.uint8)
+        real = None if routing is None or routing.real is None else (memory_of(routing.real) != 0).view(np.uint8)
         experts, sorted_rows = np.empty((2, tokens, choices), np.int32)
         log_sums, shares = np.empty(tokens, np.float32), np.empty((tokens, choices), np.float32)
         self.routes = routes = Assignments(logits, log_sums, real, experts, shares, sorted_rows, normalize)

@@ -100,8 +100,8 @@ def as_matrix(weight: Any) -> Matrix:
     parts = stored if isinstance(stored, tuple) else (stored,)
     arrays = [(p.codes, p.scales, p.biases) if isinstance(p, Quantized) else (p,) for p in parts]
     first = arrays[0][0]
-    transposed = first.strides[-1] != first.itemsize
-    if transposed and first.strides[-2] != first.itemsize:
+    transposed = first.strides[-1] != first.itemsize and first.shape[-1] > 1  # an axis of one may have any stride
+    if transposed and first.strides[-2] != first.itemsize and first.shape[-2] > 1:
         raise ValueError("a stored matrix must be row-major or the transpose of that")
     table = np.zeros((len(first) if first.ndim == 3 else len(parts), 3), np.int64)
     table[:, : len(arrays[0])] = [[array.ctypes.data for array in part] for part in arrays]

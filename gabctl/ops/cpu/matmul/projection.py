@@ -37,6 +37,8 @@ class Projection:
         self.offsets = one_group(len(x)) if offsets is None else offsets
         self.weight = weight.base if isinstance(weight, Adapted) else weight
         self.matrix = as_matrix(self.weight)
+        if x.shape[1] != self.matrix.columns:
+            raise ValueError(f"rows of {x.shape[1]} values cannot be multiplied by a {self.matrix.shape} weight")
         self._out = out = empty(len(x), self.matrix.rows) if out is None else out
         few = x.dtype == np.float32 and len(x) <= FEW_ROWS * (len(self.offsets) - 1)
         (multiply_few if few else multiply)(x, self.matrix.T, self.offsets, out, addend, wait)

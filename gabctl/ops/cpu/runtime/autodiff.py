@@ -33,9 +33,19 @@ class Trace:
     # Outputs by identity, with their memory. Asking MLX for it would be a round trip to its thread.
     known: dict[int, tuple[mx.array, np.ndarray]] = field(default_factory=dict)
     unconfirmed: int = 0  # losses whose gradients were added in the forward pass, and that MLX has not come back to
+    first: bool = False  # an objective's first pass, in which `known` is checked against MLX
+
+
+@dataclass
+class Recorder:
+    """A decode step that is being recorded."""
+
+    addresses: set[int]  # of the arrays that a replay fills again
+    id_limit: int = 2**31  # the rows of the smallest table that the ids index
 
 
 trace: ContextVar[Trace | None] = ContextVar("trace", default=None)
+recorder: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
 
 
 def training() -> bool:
@@ -44,22 +54,35 @@ def training() -> bool:
 
 def new_output(*shape: int) -> tuple[mx.array, np.ndarray]:
     """A float32 array for a kernel to fill, and its memory."""
-    current = trace.get()
-    if current:
+    if current := trace.get():
         array = current.arena.take(shape)
     else:
         array = mx.array(np.empty(shape, np.float32)) if math.prod(shape) <= _SMALL else mx.empty(shape)
-    return array, np.asarray(array)
+    memory = np.asarray(array)
+    if recorded := recorder.get():
+        recorded.addresses.add(memory.ctypes.data)
+    return array, memory
 
 
 def memory_of(array: mx.array) -> np.ndarray:
+    """An operation's input, for kernels to read."""
     current = trace.get()
-    return current.known[id(array)][1] if current and id(array) in current.known else np.ascontiguousarray(array)
+    if current and id(array) in current.known:
+        memory = current.known[id(array)][1]
+        if current.first and np.asarray(array).ctypes.data != memory.ctypes.data:
+            raise RuntimeError("an operation's result was changed in place. Write `h = h + x`, not `h += x`")
+        return memory
+    memory = np.ascontiguousarray(array)
+    if (recorded := recorder.get()) and memory.ctypes.data not in recorded.addresses:
+        raise RuntimeError("a decode step may use only the results of operations: a replay would skip other arithmetic")
+    return memory
 
 
 def checked_ids(ids: mx.array, limit: int) -> np.ndarray:
     """The kernels check no bounds, and an id from a damaged file must not make them write outside a table."""
     values = memory_of(ids).astype(np.int32, copy=False)
+    if recorded := recorder.get():
+        recorded.id_limit = min(recorded.id_limit, limit)
     if (highest := values.max(initial=0)) >= limit:
         raise InputError(f"token id {highest:,} is outside the model's {limit:,} ids. The data may be damaged.")
     return values
