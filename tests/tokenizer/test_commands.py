@@ -89,3 +89,9 @@ def test_a_character_vocabulary_turns_unknown_characters_into_newlines(gabctl):
     gabctl("train-bpe", "-", "--chars", stdin="cabé")
     assert json.loads(Path("vocab.json").read_text()) == {"\n": 0, "a": 1, "b": 2, "c": 3, "é": 4}
     assert gabctl("encode", "-v", "vocab.json", "--text", "é?😀a").text == "4 0 0 1\n"
+
+
+def test_encode_counts_the_characters_that_a_vocabulary_lacks(gabctl):
+    done = gabctl("encode", "-v", FIXTURES / "tiny-wikigpt", "--text", "a 你好你")
+    assert "lacks 3 of the text's characters, such as '你', '好'" in done.stderr
+    assert not gabctl("encode", "-v", FIXTURES / "tiny-wikigpt", "--text", "a\na").stderr

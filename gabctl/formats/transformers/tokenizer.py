@@ -5,19 +5,13 @@ from collections import Counter
 from typing import Any
 
 from gabctl.tokenizer import END_OF_TEXT, BytePairs, Characters, Vocabulary
+from gabctl.tokenizer.byte_level import to_alphabet
 from gabctl.tokenizer.gab.letters import LETTERS
 from gabctl.tokenizer.gab.template import ESCAPE
 from gabctl.tokenizer.markers import END, END_THINK, THINK
 
 _PAD_MARKERS = "<|pad|>", END_OF_TEXT, END
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
-# The byte-level alphabet of Tokenizers: a visible Latin-1 byte stands for itself, and the rest move up to U+0100.
-_HIDDEN_BYTES = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
-_ALPHABET = {byte: 0x100 + place for place, byte in enumerate(_HIDDEN_BYTES)}
-
-
-def _spelling(token: bytes) -> str:
-    return token.decode("latin-1").translate(_ALPHABET)
 
 
 def _literal(text: str) -> str:
@@ -42,7 +36,7 @@ def _split_pattern(markers: list[str]) -> str:
 
 def _spellings(vocabulary: BytePairs) -> list[str]:
     """Tokenizers knows a token by its text. Of ids with the same bytes only one can occur; the others get a tag."""
-    names = [_spelling(token) for token in vocabulary.tokens]
+    names = [to_alphabet(token) for token in vocabulary.tokens]
     repeated = {name for name, count in Counter(names).items() if count > 1}
     return [
         f"{name}{ESCAPE}{id}" if name in repeated and vocabulary.encode_piece(vocabulary.tokens[id]) != [id] else name

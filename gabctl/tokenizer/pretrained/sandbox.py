@@ -5,8 +5,10 @@ of a loop, each call and each value that it makes is paid for, from a budget tha
 """
 
 import json
+import math
 import re
-from collections.abc import Callable, Iterable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator, Sized
 from contextvars import ContextVar
 from functools import wraps
 from typing import Any, NoReturn
@@ -22,38 +24,46 @@ from jinja2.visitor import NodeTransformer
 from gabctl.errors import InputError
 
 LONGEST_TEMPLATE = 256 << 10
-# The work that is allowed, in characters written. A step costs as much as _STEP of them.
-_STEP, _FREE_WORK, _WORK_PER_CHARACTER = 128, 64 << 20, 512
+# Work is counted in characters written, and a step costs as much as _STEP of them.
+_STEP, _FREE_WORK = 128, 16 << 20
+_WORK_PER_CHARACTER, _STEPS_PER_VALUE = 64, 256  # of the conversation
+_SECONDS_PER_STEP = 50e-6  # of the processor's time, for work that the count misses, such as searching a long text
 _FREE_SIZE, _SIZE_PER_CHARACTER = 1 << 20, 8  # of the output, and of any value on the way
-_ITEM = 16  # the size of a number, or of a place in a list
-_WIDEST = 1000  # a number's digits, or a field that is padded to a width
+_ITEM = 16  # the size of a number, or of an item's share of a list
+_WIDEST = 1000  # a number's bits, or a field that is padded to a width
+_WIDE_FIELD = re.compile(r"%(\([^()]*\))?[-+ #]*[\d.]*(\*|\d{4})|\{[^{}:]*:[^{}]*(\{|\d{4})")
+# The filters and methods of strings whose results can be far larger than their arguments.
 _PADDING = {"center", "ljust", "rjust", "zfill", "expandtabs", "indent", "tojson", "batch", "slice", "round"}
-_REPEATING = {"replace", "join", "indent", "translate", "wordwrap"}
-_FORMATTING = {"format", "format_map", "%", "strftime_now"}
+_REPEATING = {"replace", "join", "indent", "wordwrap"}
+_FORMATTING = {"format", "format_map", "%"}
+_UNMETERED = {"translate", "encode", "to_bytes"}
 
 
 class _Meter:
     def __init__(self, given: Any) -> None:
-        self.largest = self._work = 1 << 62
+        self._steps, self._largest, self._work, self._deadline = 0, math.inf, math.inf, math.inf
         size = self.size(given)
-        self.largest, self._work = _FREE_SIZE + _SIZE_PER_CHARACTER * size, _FREE_WORK + _WORK_PER_CHARACTER * size
+        self._largest = _FREE_SIZE + _SIZE_PER_CHARACTER * size
+        self._work = _FREE_WORK + _WORK_PER_CHARACTER * size + self._steps * _STEPS_PER_VALUE * _STEP
+        self._deadline = time.thread_time() + self._work / _STEP * _SECONDS_PER_STEP
 
-    def spend(self, work: int) -> None:
-        self._work -= work
-        if self._work < 0:
+    def step(self, characters: int = 0) -> None:
+        self._steps += 1
+        self._work -= _STEP + characters
+        if self._work < 0 or (self._steps % 256 == 0 and time.thread_time() > self._deadline):
             raise TemplateError("it does too much work")
 
     def allow(self, size: int) -> int:
-        if size > self.largest:
+        if size > self._largest:
             raise TemplateError("it writes too much text")
         return size
 
     def size(self, value: Any) -> int:
         """About the length of a value when it is written out, however much of it is shared in memory."""
         if isinstance(value, str | bytes):
-            self.spend(_STEP + len(value))
+            self.step(len(value))
             return self.allow(len(value))
-        self.spend(_STEP)
+        self.step()
         if isinstance(value, dict):
             value = value.values()
         elif isinstance(value, int) and value.bit_length() > _WIDEST:
@@ -74,29 +84,24 @@ def _made(value: Any) -> Any:
 def _turns(items: Iterable[Any]) -> Iterator[Any]:
     meter = _meter.get()
     for item in items:
-        meter.spend(_STEP)
+        meter.step()
         yield item
 
 
 def _foresee(name: str, arguments: list[Any]) -> None:
     """Refuse one operation whose result could be huge, before it is made."""
     meter = _meter.get()
-    texts = sorted((value for value in arguments if isinstance(value, str)), key=len)
-    numbers = [abs(value) for value in arguments if isinstance(value, int)]
-    if name in _FORMATTING and texts:
-        if any(
-            "*" in text or re.search(r"[%{][^\s}]*(\d{4}|:.?.?\{)", text) for text in arguments[:1] if text in texts
-        ):
-            raise TemplateError("it pads text to too great a width")
-        meter.allow((texts[0].count("%") + texts[0].count("{")) * meter.size(arguments[1:]))
-    if name in _PADDING and max(numbers, default=0) > _WIDEST:
+    texts = [value for value in arguments if isinstance(value, str)]
+    widths = [abs(value) for value in arguments if isinstance(value, int) and name in _PADDING]
+    formats = texts[0] if texts and name in _FORMATTING else ""
+    if max(widths, default=0) > _WIDEST or _WIDE_FIELD.search(formats):
         raise TemplateError("it pads text to too great a width")
-    if name == "replace" and len(texts) == 3:
-        text, old, new = (value for value in arguments if isinstance(value, str))
-        meter.allow(text.count(old) * len(new))
-    elif name in _REPEATING and texts:
-        counts = [len(value) for value in arguments if isinstance(value, list | tuple | dict | range)]
-        meter.allow(max(counts) * len(texts[-1]) if counts else len(texts[-1]) * sum(map(len, texts[:-1])))
+    if formats:
+        meter.allow((formats.count("%") + formats.count("{")) * (_WIDEST + meter.size(arguments[1:])))
+    elif name == "replace" and len(texts) == 3:
+        meter.allow(texts[0].count(texts[1]) * len(texts[2]))
+    elif name in _REPEATING:  # each item of one argument may bring a copy of another
+        meter.allow(math.prod(len(value) for value in arguments if isinstance(value, Sized)))
 
 
 def _guarded(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -148,6 +153,9 @@ class _Namespace(Namespace):
 
 class _Environment(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset(["*", "**", "%"])
+
+    def is_safe_attribute(self, owner: Any, name: str, value: Any) -> bool:
+        return name not in _UNMETERED and super().is_safe_attribute(owner, name, value)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         meter = _meter.get()

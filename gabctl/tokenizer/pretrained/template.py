@@ -26,7 +26,7 @@ from gabctl.tokenizer.texts import Texts, shared_length, to_utf8
 if TYPE_CHECKING:
     from gabctl.tokenizer.pretrained.vocabulary import PretrainedVocabulary
 
-_HIDDEN = re.compile(f"{SECRET}([0-9a-fA-F]+){SECRET}")
+_HIDDEN = re.compile(f"{SECRET}x([0-9a-f]+)x", re.IGNORECASE)
 _ENDING_TOKENS = 32  # more than any header takes
 # For a base model. It has only plain words and the tokens round a document, which such a model knows already.
 _DEFAULT = """{{- START -}}
@@ -102,7 +102,7 @@ class JinjaTemplate(ChatTemplate):
         """A value in which the markers and headers that someone typed cannot be recognised."""
         if isinstance(value, str):
             to_utf8(value)  # refuses half of a surrogate pair
-            return self._forgeable.sub(lambda typed: SECRET + typed[0].encode().hex() + SECRET, value)
+            return self._forgeable.sub(lambda typed: f"{SECRET}x{typed[0].encode().hex()}x", value)
         if isinstance(value, dict):
             return {self._hidden(key): self._hidden(item) for key, item in value.items()}
         return [self._hidden(item) for item in value] if isinstance(value, list | tuple) else value
