@@ -143,15 +143,14 @@ class PretrainedVocabulary(Vocabulary):
 
     @cached_property
     def _missing_bytes(self) -> bytes:
-        return bytes(set(range(256)) - {token[0] for token in self.tokens if len(token) == 1})
+        in_utf8 = {*range(0xC0), *range(0xC2, 0xF5)}
+        return bytes(in_utf8 - {token[0] for token in self.tokens if len(token) == 1})
 
     def lacking(self, text: bytes) -> Counter[str]:
         """Some byte-level vocabularies have no token for bytes that their corpus did not hold."""
-        missing = self._missing_bytes
-        if len(text.translate(None, missing)) == len(text):
-            return Counter()
-        counts = Counter(text.decode())
-        return Counter({one: count for one, count in counts.items() if not set(missing).isdisjoint(one.encode())})
+        found = {byte for byte in self._missing_bytes if byte in text}
+        decoded = text.decode(errors="ignore") if found else ""
+        return Counter({one: decoded.count(one) for one in set(decoded) if not found.isdisjoint(one.encode())})
 
     def _encode(self, texts: Iterable[bytes], flags: list[int]) -> list[list[int]]:
         led = [self._lead_ids if flag & CONTINUES else 0 for flag in flags]
