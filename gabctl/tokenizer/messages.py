@@ -50,11 +50,10 @@ def read_trace(message: Message) -> Message:
     if END_THINK not in message.content or message.role != "assistant":
         return message
     before, _, answer = message.content.partition(END_THINK)
-    trace = before.lstrip().removeprefix(THINK)
-    if not before.lstrip().startswith(THINK):
-        if _MENTIONED.search(before + END_THINK + answer[:1]):
-            return message
-        trace = before
+    opened = before.lstrip().startswith(THINK)
+    if not opened and (message.thinking == "" or _MENTIONED.search(before + END_THINK + answer[:1])):
+        return message
+    trace = before.partition(THINK)[2] if opened else before
     if message.thinking and trace.strip() not in ("", message.thinking.strip()):
         return message
     return replace(message, content=answer, thinking=message.thinking or trace)

@@ -1,15 +1,13 @@
 """What every chat template does: messages in; ids, scored spans and stop ids out."""
 
-import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gabctl.errors import InputError
-from gabctl.tokenizer.gab.turns import render
+from gabctl.tokenizer.gab.turns import arrange, render
 from gabctl.tokenizer.messages import Chat, Message
 from gabctl.tokenizer.texts import CLOSES, Texts
 
@@ -33,6 +31,7 @@ class ChatTemplate(ABC):
     """It refuses what it cannot hold with an `InputError`, and never drops it."""
 
     jinja: str  # the same template, for other programs
+    fingerprint: str  # with the vocabulary's, it says whether shards suit a model
     marker_ids: frozenset[int]  # the markers that it writes round turns
     stop_ids: frozenset[int]  # each of them ends a reply
     trace: Trace | None
@@ -40,10 +39,6 @@ class ChatTemplate(ABC):
     padding = Padding()
     holds_tools = False
     improvised = False  # the model came with no template, so it was never tuned on this one
-
-    @cached_property
-    def fingerprint(self) -> str:
-        return hashlib.sha256(self.jinja.encode()).hexdigest()[:16]
 
     def check_think(self, think: bool | None) -> None:
         if think and self.trace is None:
@@ -92,4 +87,4 @@ def chat_row(chat: Chat, template: ChatTemplate | None) -> tuple[bytes, Any]:
 
     The text is in Gab's format whatever the template, so every model holds out the same conversations.
     """
-    return render(chat.messages), template.prepare(chat) if template else chat
+    return render(arrange(chat.messages)), template.prepare(chat) if template else chat

@@ -1,5 +1,6 @@
-"""Many texts in one buffer, the form in which a corpus reaches the tokenizer."""
+"""Text as the tokenizer takes it: UTF-8, and the rows of a corpus in one buffer."""
 
+import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +21,10 @@ def to_utf8(text: str) -> bytes:
         return text.encode()
     except UnicodeEncodeError as error:
         raise InputError(f"the text is not valid Unicode at character {error.start + 1}. Send it as UTF-8.") from None
+
+
+def fingerprint_of(description: bytes) -> str:
+    return hashlib.sha256(description).hexdigest()[:16]
 
 
 def shared_length(one: Sequence[Any], other: Sequence[Any]) -> int:

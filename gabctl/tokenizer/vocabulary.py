@@ -1,6 +1,5 @@
 """What every tokenizer does: text to ids and back."""
 
-import hashlib
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -10,7 +9,7 @@ import numpy as np
 
 from gabctl.errors import InputError
 from gabctl.tokenizer.template import ChatTemplate
-from gabctl.tokenizer.texts import Texts, to_utf8
+from gabctl.tokenizer.texts import Texts, fingerprint_of, to_utf8
 
 
 class Vocabulary(ABC):
@@ -27,7 +26,7 @@ class Vocabulary(ABC):
     @cached_property
     def fingerprint(self) -> str:
         """Equal for vocabularies that give the same ids, however their files are laid out."""
-        return hashlib.sha256(self._identity()).hexdigest()[:16]
+        return fingerprint_of(self._identity())
 
     def _identity(self) -> bytes:
         return self.to_json().encode()

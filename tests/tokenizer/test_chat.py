@@ -58,6 +58,7 @@ def test_what_gabs_template_cannot_hold_is_refused(chat, cause):
     [
         ("<think>a</think>b", None, "a", "b"),
         ("<think></think>b", None, "", "b"),
+        ("<think></think>a</think>b", None, "", "a</think>b"),
         ("\n<think>a</think>b", None, "a", "b"),
         ("a\n</think>\n\nb", None, "a\n", "\n\nb"),
         ("a.</think>b", None, "a.", "b"),

@@ -2,7 +2,9 @@
 
 import pytest
 
+from gabctl.formats import load_model
 from gabctl.infer.conversation import Conversation
+from gabctl.infer.engine import Engine
 from gabctl.infer.reply import Reply
 from gabctl.infer.saved import load_chat, save_chat
 from gabctl.infer.settings import Settings
@@ -73,6 +75,21 @@ def test_a_reply_goes_on_from_a_last_turn_of_its_own(vocabularies, kind):
     assert vocabulary.decode(prompt).endswith(b"The")
     for stop in vocabulary.template.stop_ids:
         assert play(vocabulary, prompt, [*spelt(vocabulary, " keeper"), stop]).text == " keeper"
+
+
+def test_the_cache_is_right_when_a_template_rewrites_an_earlier_turn(vocabularies):
+    vocabulary, transformer = vocabularies["thinking"], load_model(FIXTURES / "tiny-moe").transformer
+    engine, settings = Engine(transformer, vocabulary), Settings(temperature=0, max_tokens=4)
+    conversation = Conversation(vocabulary, engine.context)
+    for question in ("The", "ships"):
+        conversation.ask(question)
+        prompt = conversation.prompt(4, think=False).ids  # it ends in an empty trace, which the next prompt lacks
+        reply, fresh = (Reply(vocabulary, prompt, settings, chat=True) for _ in range(2))
+        list(engine.stream(reply))
+        list(Engine(transformer, vocabulary).stream(fresh))
+        assert reply.tokens == fresh.tokens
+        conversation.record(reply)
+    assert vocabulary.decode(prompt[: reply.cached]) == b"<|im_start|>user\nThe<|im_end|>\n<|im_start|>assistant\n"
 
 
 def test_a_template_may_open_the_trace_itself(vocabularies):

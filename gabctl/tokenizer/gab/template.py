@@ -11,7 +11,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from gabctl.errors import InputError
-from gabctl.tokenizer.gab.turns import arrange, render_turn
+from gabctl.tokenizer.gab.turns import arrange, render
 from gabctl.tokenizer.markers import ASSISTANT, END, END_THINK, STAND_INS, THINK, USER
 from gabctl.tokenizer.messages import Chat, Message, write_trace
 from gabctl.tokenizer.template import ChatTemplate, Trace
@@ -58,7 +58,7 @@ class GabTemplate(ChatTemplate):
         return [*ids, self._assistant, self.trace.open] if think and self.trace else [*ids, self._assistant]
 
     def _encode_turn(self, turn: Message) -> list[int]:
-        text = render_turn(turn)
+        text = render([turn])
         self._check_traces(text)
         return (self._encode_text if len(text) > _LONGEST_CACHED else self._encode_cached)(text).tolist()
 

@@ -8,9 +8,7 @@ from gabctl.tokenizer.markers import ASSISTANT, END, END_THINK, STAND_INS, THINK
 from gabctl.tokenizer.messages import Message, read_trace
 from gabctl.tokenizer.texts import to_utf8
 
-_USER_TURN = STAND_INS[USER] + b"%b" + STAND_INS[END]
-_REPLY = STAND_INS[ASSISTANT] + b"%b" + STAND_INS[END]
-_TRACE = STAND_INS[THINK] + b"%b" + STAND_INS[END_THINK] + b"%b"
+_USER, _ASSISTANT, _END, _THINK, _END_THINK = (STAND_INS[name] for name in (USER, ASSISTANT, END, THINK, END_THINK))
 
 
 def _joined(messages: list[Message]) -> Message:
@@ -31,7 +29,7 @@ def arrange(messages: Iterable[Message]) -> list[Message]:
             if message.content:
                 system.append(message)
             continue
-        if END_THINK in message.content:
+        if "<" in message.content:  # far quicker than looking for the whole tag
             message = read_trace(message)
         if message.role == role:
             runs.setdefault(len(turns) - 1, [turns[-1]]).append(message)
@@ -49,15 +47,20 @@ def arrange(messages: Iterable[Message]) -> list[Message]:
     return turns
 
 
-def render_turn(turn: Message) -> bytes:
-    """A turn as UTF-8, with stand-ins for its markers."""
-    text = to_utf8(turn.content)
-    if turn.role != "assistant":
-        return _USER_TURN % text
-    if turn.tool_calls:  # no Gab model reads these, but they tell one conversation from another
-        text += msgspec.json.encode([(call.name, call.arguments) for call in turn.tool_calls])
-    return _REPLY % (text if turn.thinking is None else _TRACE % (to_utf8(turn.thinking), text))
-
-
-def render(messages: Iterable[Message]) -> bytes:
-    return b"".join([render_turn(turn) for turn in arrange(messages)])
+def render(turns: Iterable[Message]) -> bytes:
+    """Arranged turns as UTF-8, with stand-ins for their markers."""
+    parts: list[bytes] = []
+    for turn in turns:
+        try:
+            text = turn.content.encode()  # a call less than `to_utf8`, for each message of a corpus
+        except UnicodeEncodeError:
+            text = to_utf8(turn.content)
+        if turn.tool_calls:  # no Gab model reads these, but they tell one conversation from another
+            text += msgspec.json.encode([(call.name, call.arguments) for call in turn.tool_calls])
+        if turn.role != "assistant":
+            parts += _USER, text, _END
+        elif turn.thinking is None:
+            parts += _ASSISTANT, text, _END
+        else:
+            parts += _ASSISTANT, _THINK, to_utf8(turn.thinking), _END_THINK, text, _END
+    return b"".join(parts)

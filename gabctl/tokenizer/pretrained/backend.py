@@ -5,6 +5,7 @@ import re
 import secrets
 from collections.abc import Iterable
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import msgspec
@@ -13,7 +14,7 @@ from tokenizers import Tokenizer
 from gabctl.errors import InputError
 
 # Nobody can type this, and no id depends on its value.
-SECRET = str(secrets.randbits(128))
+_SECRET = str(secrets.randbits(128))
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
@@ -40,7 +41,7 @@ class Backend:
 
     def __init__(self, fields: dict[str, Any], markers: Iterable[str]) -> None:
         self._fields = fields
-        self._aliases = {name: f"\ufdd0{SECRET}.{index}\ufdd1" for index, name in enumerate(markers)}
+        self._aliases = {name: f"\ufdd0{_SECRET}.{index}\ufdd1" for index, name in enumerate(markers)}
         self.marker_pattern = any_of(self._aliases)
 
     @cached_property
@@ -71,9 +72,8 @@ class Backend:
     def encode(self, texts: list[str], plain: Iterable[bool]) -> list[list[int]]:
         """Each text's ids. Other threads run meanwhile."""
         literal = [flag and bool(self.marker_pattern.search(text)) for text, flag in zip(texts, plain, strict=True)]
-        encodings = {
-            kind: iter((self.literal if kind else self.marked).encode_batch_fast(chosen))
-            for kind in set(literal)
-            for chosen in [[text for text, its in zip(texts, literal, strict=True) if its == kind]]
-        }
-        return [next(encodings[kind]).ids for kind in literal]
+        usual = ["" if is_literal else text for text, is_literal in zip(texts, literal, strict=True)]
+        encodings = self.marked.encode_batch_fast(usual)
+        for index in compress(range(len(texts)), literal):
+            encodings[index] = self.literal.encode_batch_fast([texts[index]])[0]
+        return [encoding.ids for encoding in encodings]

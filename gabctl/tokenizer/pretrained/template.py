@@ -7,6 +7,7 @@ does to earlier turns.
 
 import json
 import re
+import secrets
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -17,16 +18,18 @@ import numpy as np
 from gabctl.errors import InputError
 from gabctl.tokenizer.markers import END_THINK, THINK
 from gabctl.tokenizer.messages import FIXED_DATE, Chat, Message, read_trace, write_trace
-from gabctl.tokenizer.pretrained.backend import SECRET, any_of
+from gabctl.tokenizer.pretrained.backend import any_of
 from gabctl.tokenizer.pretrained.probing import probe
 from gabctl.tokenizer.pretrained.sandbox import SandboxedTemplate
 from gabctl.tokenizer.template import ChatTemplate, Trace
-from gabctl.tokenizer.texts import Texts, shared_length, to_utf8
+from gabctl.tokenizer.texts import Texts, fingerprint_of, shared_length, to_utf8
 
 if TYPE_CHECKING:
     from gabctl.tokenizer.pretrained.vocabulary import PretrainedVocabulary
 
-_HIDDEN = re.compile(f"{SECRET}x([0-9a-f]+)x", re.IGNORECASE)
+# While a template runs, a typed marker is this number and its own bytes in hexadecimal, which no filter disturbs.
+_SECRET = secrets.randbits(128)
+_HIDDEN = re.compile(f"{_SECRET}x([0-9a-f]+)x", re.IGNORECASE)
 _ENDING_TOKENS = 32  # more than any header takes
 # For a base model. It has only plain words and the tokens round a document, which such a model knows already.
 _DEFAULT = """{{- START -}}
@@ -64,6 +67,7 @@ class JinjaTemplate(ChatTemplate):
     def __init__(self, vocabulary: "PretrainedVocabulary", source: str | None) -> None:
         self._vocabulary, self._backend, markers = vocabulary, vocabulary.backend, vocabulary.markers
         self.improvised, self.jinja = source is None, source or _default_template(vocabulary)
+        self.fingerprint = fingerprint_of(json.dumps([self.jinja, vocabulary.special_tokens], sort_keys=True).encode())
         self._program = SandboxedTemplate(self.jinja)
         self._layout = layout = probe(self._run)
         self.holds_tools = layout.holds_tools
@@ -102,7 +106,7 @@ class JinjaTemplate(ChatTemplate):
         """A value in which the markers and headers that someone typed cannot be recognised."""
         if isinstance(value, str):
             to_utf8(value)  # refuses half of a surrogate pair
-            return self._forgeable.sub(lambda typed: f"{SECRET}x{typed[0].encode().hex()}x", value)
+            return self._forgeable.sub(lambda typed: f"{_SECRET}x{typed[0].encode().hex()}x", value)
         if isinstance(value, dict):
             return {self._hidden(key): self._hidden(item) for key, item in value.items()}
         return [self._hidden(item) for item in value] if isinstance(value, list | tuple) else value
