@@ -66,10 +66,12 @@ class MappedFile(mmap.mmap):
             return True
         # `cp -p` can set the modification time back, but not the change time. Renaming, deleting, linking and `chmod`
         # move that one too, and do no harm.
-        if now.st_ctime_ns == before.st_ctime_ns or _attributes(now) != _attributes(before):
-            return False
+        touched = now.st_ctime_ns != before.st_ctime_ns
+        return touched and _attributes(now) == _attributes(before) and self.is_at_its_path()
+
+    def is_at_its_path(self) -> bool:
         with suppress(OSError):
-            return os.path.samestat(now, self.path.stat())
+            return os.path.samestat(os.fstat(self._descriptor), self.path.stat())
         return False
 
     def check(self) -> None:

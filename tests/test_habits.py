@@ -1,6 +1,8 @@
 """What every command does at the edges: pipes, locales, paths and outputs."""
 
+import fcntl
 import os
+import re
 import shutil
 import stat
 import subprocess
@@ -12,6 +14,7 @@ import pytest
 from tests.conftest import FIXTURES, command, spawn
 
 MOE = FIXTURES / "tiny-moe"
+RUN = FIXTURES / "run-v1"
 LEARN = "train-bpe", "-", "--chars"
 
 
@@ -105,3 +108,76 @@ def test_a_terminated_conversion_leaves_nothing_behind(tmp_path):
     done = subprocess.run([sys.executable, "-c", program, "convert", MOE, tmp_path / "model.safetensors"])
     assert done.returncode == 130
     assert not list(tmp_path.iterdir())
+
+
+def halted_conversion(*output):
+    """A conversion that has started to write, and waits there."""
+    program = (
+        "import sys; from gabctl.cli import app; from gabctl.formats.safetensors import tensor_file as file\n"
+        "file.write_arrays = lambda *given, real=file.write_arrays: (print(flush=True), input(), real(*given))\n"
+        "app.main()"
+    )
+    arguments = [sys.executable, "-c", program, "convert", MOE, *output]
+    process = subprocess.Popen(arguments, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    assert process.stdout.readline()
+    return process
+
+
+@pytest.mark.parametrize("flags", [[], ["--to", "transformers"]])
+def test_the_next_conversion_removes_what_a_killed_one_left_and_spares_a_live_ones(gabctl, tmp_path, flags):
+    with halted_conversion("live.safetensors", *flags) as live:
+        with halted_conversion("killed.safetensors", *flags) as killed:
+            killed.kill()
+        assert len(list(tmp_path.glob(".*"))) == 2
+        gabctl("convert", MOE, "next.weights")
+        assert [path.name.split(".")[1] for path in tmp_path.glob(".*")] == ["live"]
+        live.communicate(b"\n")
+    assert live.returncode == 0 and not list(tmp_path.glob(".*"))
+
+
+def test_a_writer_in_another_container_is_known_by_its_lock(gabctl):
+    partial = Path(".out.safetensors.gabctl-999999999-0123abcd.partial")
+    with partial.open("wb") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        gabctl("convert", MOE, "out.safetensors")
+        assert partial.exists()
+    gabctl("convert", MOE, "out.safetensors")
+    assert not partial.exists()
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["convert", MOE],
+        ["convert", MOE, "--to", "transformers"],
+        [*LEARN, "-o"],
+        ["shard", "-", "-v", MOE, "-o"],
+        ["pretrain", RUN / "run/recipe.toml", "--data", RUN / "data", "-o"],
+        ["pretrain", "mini", "--from", RUN / "run", "--data", RUN / "data", "-o"],
+        ["demo", "-o"],
+    ],
+    ids=lambda arguments: arguments[0],
+)
+def test_an_output_that_is_a_link_to_itself_is_refused(gabctl, arguments):
+    Path("loop.safetensors").symlink_to("loop.safetensors")
+    assert "loop.safetensors" in gabctl(*arguments, "loop.safetensors", stdin="Some text.", status=2).stderr
+    assert Path("loop.safetensors").is_symlink()
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="macOS does not enforce ulimit -v")
+@pytest.mark.parametrize(
+    ("arguments", "megabytes"),
+    [
+        (["generate", "-m", MOE], 60),
+        (["shard", "-", "-v", MOE, "-o", "data"], 300),
+        (["inspect", "huge.weights"], 3000),
+    ],
+    ids=["at the first import", "at a later one", "mapping a model"],
+)
+def test_running_out_of_address_space_is_said_in_one_line(tmp_path, arguments, megabytes):
+    with (tmp_path / "huge.weights").open("wb") as file:
+        file.truncate(4_113_908_736)
+    limited = ["sh", "-c", f'ulimit -v {megabytes * 1000} && exec "$@"', "sh", *command(*arguments)]
+    done = subprocess.run(limited, input="Some text.", capture_output=True, text=True, cwd=tmp_path)
+    assert done.returncode == 1
+    assert re.fullmatch(r"error: out of memory: `ulimit -v` .*\n", done.stderr)

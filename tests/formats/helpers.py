@@ -4,12 +4,15 @@ import shutil
 import numpy as np
 
 from gabctl import formats, ops
+from gabctl.formats.families import config_fields
 from gabctl.formats.safetensors.model import file_arrays
-from gabctl.model import tensors
+from gabctl.model import initial_weights, preset, tensors
 from tests.conftest import FIXTURES
+from tests.tokenizer.open_models import write_tokenizer
 
 MOE, DENSE, WIKIGPT = FAMILIES = [FIXTURES / f"tiny-{name}" for name in ("moe", "dense", "wikigpt")]
 ROUTER_LAST = FIXTURES / "tiny-moe-router-last.weights"
+LLAMA = preset("llama", vocab=448, dim=16, layers=1, heads=4, kv_heads=2, hidden=24, context=64)
 
 
 def expected(folder):
@@ -47,6 +50,15 @@ def published(target, folder, arrays=None, **changes):
     """A folder as others publish it: a safetensors file without gabctl's record, a config and a vocabulary."""
     described(target, folder, **changes)
     formats.write_tensors(target / "model.safetensors", published_arrays(folder) if arrays is None else arrays)
+    return target
+
+
+def open_folder(target, **changes):
+    """A random `LLAMA` as Transformers saves it."""
+    weights = {name: np.array(weight) for name, weight in initial_weights(LLAMA, seed=0).items()}
+    formats.write_tensors(target / "model.safetensors", weights)
+    write_tokenizer(target, "dated")
+    (target / "config.json").write_text(json.dumps(config_fields(LLAMA) | changes))
     return target
 
 

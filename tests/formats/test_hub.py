@@ -12,7 +12,17 @@ import pexpect
 import pytest
 
 from tests.conftest import command, spawn
-from tests.formats.helpers import DENSE, MOE, WIKIGPT, expected, published, sharded
+from tests.formats.helpers import (
+    DENSE,
+    MOE,
+    WIKIGPT,
+    described,
+    expected,
+    open_folder,
+    published,
+    published_arrays,
+    sharded,
+)
 
 
 def digest(data):
@@ -96,7 +106,9 @@ def test_only_the_files_needed_are_downloaded_once_and_then_work_offline(hub):
 
 
 def test_shards_flat_files_and_wikigpt_download(hub, tmp_path):
-    hub.repositories |= {"a/shards": sharded(tmp_path / "shards", MOE), "a/flat": DENSE, "a/wiki": WIKIGPT}
+    wiki = described(tmp_path / "wiki", WIKIGPT, model_type="gpt")
+    shutil.copy(WIKIGPT / "pytorch_model.bin", wiki)
+    hub.repositories |= {"a/shards": sharded(tmp_path / "shards", MOE), "a/flat": DENSE, "a/wiki": wiki}
     for name, kind in {"a/shards": "safetensors", "a/flat@v1": "flat", "a/wiki": "pytorch"}.items():
         assert hub.gabctl("inspect", name, "--json").json["format"] == kind
     assert "logits.npy" not in hub.downloads
@@ -117,6 +129,37 @@ def test_another_architecture_is_refused_before_its_weights_are_fetched(hub, tmp
     hub.repositories["a/gemma"] = published(tmp_path / "gemma", DENSE, model_type="gemma")
     assert 'a/gemma on the Hub describes a "gemma"' in hub.gabctl("inspect", "a/gemma", status=2).stderr
     assert hub.downloads == ["config.json"]
+
+
+def test_an_open_model_brings_its_tokenizer_and_licence_and_then_works_offline(hub, tmp_path):
+    folder = hub.repositories["a/open"] = open_folder(tmp_path / "open")
+    (folder / "README.md").write_text("---\nlicense: other\nlicense_name: own-terms\n---\n")
+    (folder / "generation_config.json").write_text('{"do_sample": false}')
+    hub.gabctl("encode", "-v", "a/open", "--text", "Hello")
+    assert "model.safetensors" not in hub.downloads
+    hub.gabctl("inspect", "a/open")
+    model = hub.gabctl("inspect", "a/open", "--json", HF_HUB_OFFLINE="1").json
+    assert (model["base_model"], model["license"], model["sampling"]) == ("a/open", "own-terms", {"temperature": 0})
+    assert model["vocabulary_size"]
+
+
+def test_a_key_that_is_not_implemented_is_refused_before_the_weights_are_fetched(hub, tmp_path):
+    hub.repositories["a/window"] = open_folder(tmp_path / "window", sliding_window=8)
+    assert "sliding_window" in hub.gabctl("inspect", "a/window", status=2).stderr
+    assert hub.downloads == ["config.json"]
+
+
+def test_a_name_chooses_a_file(hub):
+    assert hub.gabctl("inspect", "gszauer/Gab1B:gab1b.weights", "--json").json["format"] == "flat"
+    assert "model.safetensors" not in hub.downloads
+    assert "only gab1b.weights, model.safetensors" in hub.gabctl("inspect", "gszauer/Gab1B:a.weights", status=2).stderr
+
+
+def test_the_flat_file_is_fetched_if_the_tensors_names_are_unknown(hub):
+    arrays = {name.replace("router", "switch"): array for name, array in published_arrays(MOE).items()}
+    published(hub.repositories["gszauer/Gab1B"], MOE, arrays, intermediate_size=None, expert_size=48)
+    for offline in "0", "1":
+        assert hub.gabctl("inspect", "gszauer/Gab1B", "--json", HF_HUB_OFFLINE=offline).json["format"] == "flat"
 
 
 def test_a_broken_connection_leaves_nothing_and_the_next_try_works(hub):

@@ -52,7 +52,9 @@ def test_a_run_before_during_and_after_training(gabctl, tmp_path):
 @pytest.mark.parametrize(("keep_best", "final"), [("true", 2.0), ("false", 2.5)])
 def test_a_score_is_that_of_the_very_weights(gabctl, tmp_path, keep_best, final):
     run = fake_run(tmp_path / "run", steps=["1", "4"], final=DENSE, recipe=f"[train]\nkeep_best = {keep_best}\n")
-    lines = (f'{{"step": {step}, "tokens": 9, "val_loss": {loss}}}\n' for step, loss in enumerate([4, 3, 2, "null"]))
+    lines = (
+        f'{{"step": {step}, "tokens": 9, "val_loss": {loss}}}\n' for step, loss in enumerate([4.0, 3.0, 2.0, "null"])
+    )
     (run / "metrics.jsonl").write_text("".join(lines) + '{"step": 5, "tokens": 9, "val_loss": 2.5}\n')
     for folder, loss in {run: final, run / "checkpoints/step-1": 3, run / "checkpoints/step-4": None}.items():
         assert gabctl("inspect", folder / "model.safetensors", "--json").json["val_loss"] == loss

@@ -20,7 +20,6 @@ from gabctl.model import ModelConfig
 INDEX_SUFFIX = ".safetensors.index.json"
 RECORD_KEY = "gabctl"
 _FLOATS: dict[str, np.dtype] = {"f32": np.dtype(np.float32), "f16": np.dtype(np.float16), "bf16": ops.BF16}
-_BITS = {"q8": 8, "q4": 4}
 _WORD_BITS = 32
 
 
@@ -67,7 +66,7 @@ def _gather_quantized(path: Path, arrays: dict[str, np.ndarray]) -> dict[str, op
             and scales.dtype == biases.dtype == ops.BF16
             and codes.ndim == scales.ndim > 1
             and scales.shape == biases.shape == (*codes.shape[:-1], scales.shape[-1])
-            and codes.shape[-1] * _WORD_BITS in (scales.shape[-1] * ops.GROUP * bits for bits in _BITS.values())
+            and codes.shape[-1] * _WORD_BITS in (scales.shape[-1] * ops.GROUP * ops.BITS[q] for q in ("q8", "q4"))
         ):
             raise InputError(
                 f"{path}: {name} is not quantised as gabctl does it (4 or 8 bits in groups of {ops.GROUP}, with bf16 "
@@ -114,7 +113,7 @@ def layouts(name: str, shape: tuple[int, ...], dtype: str) -> dict[str, Layout]:
     if dtype in _FLOATS:
         return {name: Layout(shape, _FLOATS[dtype])}
     groups = -(-shape[-1] // ops.GROUP)
-    codes = Layout((*shape[:-1], groups * ops.GROUP * _BITS[dtype] // _WORD_BITS), np.dtype(np.uint32))
+    codes = Layout((*shape[:-1], groups * ops.GROUP * ops.BITS[dtype] // _WORD_BITS), np.dtype(np.uint32))
     side = Layout((*shape[:-1], groups), ops.BF16)
     return dict(zip(_quantized_names(name), (codes, side, side), strict=True))
 

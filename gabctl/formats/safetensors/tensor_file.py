@@ -1,7 +1,7 @@
 """Any safetensors file: read as maps, written as a stream.
 
-The safetensors library copies on reading, holds every tensor on writing, and has no bfloat16 for NumPy. Even for the
-header it would open and map the file a second time, which by then may be another file or a shorter one.
+The safetensors library checks and parses the header. It does not move the tensors, because it copies on reading, holds
+every tensor on writing, and has no bfloat16 for NumPy.
 """
 
 import json
@@ -9,16 +9,15 @@ from collections.abc import Callable, Iterable, Mapping
 from itertools import chain
 from math import gcd, prod
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Any, NamedTuple
 
-import msgspec
 import numpy as np
+from safetensors import SafetensorError, safe_open
 
 from gabctl import ops
 from gabctl.errors import InputError
 from gabctl.files import write_whole
 from gabctl.formats.memory_maps import ProgressBar, map_file, no_progress, write_arrays
-from gabctl.mapped import MappedFile
 
 _DTYPES: dict[str, np.dtype] = {
     "BF16": ops.BF16,
@@ -42,42 +41,28 @@ class Layout(NamedTuple):
         return prod(self.shape) * self.dtype.itemsize
 
 
-class _Entry(msgspec.Struct):
-    dtype: str
-    shape: list[Annotated[int, msgspec.Meta(ge=0)]]
-    data_offsets: tuple[int, int]
-
-
-def _parse(path: Path, data: MappedFile, start: int) -> tuple[dict[str, np.ndarray], dict[str, str]]:
-    header = msgspec.json.decode(data[_LENGTH_BYTES:start], type=dict[str, msgspec.Raw])
-    metadata = msgspec.json.decode(header.pop("__metadata__", b"null"), type=dict[str, str] | None)
-    entries = {name: msgspec.json.decode(text, type=_Entry) for name, text in header.items()}
-    tensors, end = {}, 0
-    for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
-        if entry.dtype not in _DTYPES:
-            raise InputError(f"{path}: {name[:100]} is stored as {entry.dtype[:20]}. Save it in F32, BF16 or F16.")
-        size = Layout(tuple(entry.shape), _DTYPES[entry.dtype]).nbytes
-        if entry.data_offsets != (end, end + size) or start + end + size > len(data):
-            raise ValueError(f"{name[:100]} does not lie where its header says")
-        tensors[name] = np.ndarray(entry.shape, _DTYPES[entry.dtype], data, start + end)
-        end += size
-    if start + end != len(data):
-        raise ValueError(f"its header describes {start + end:,}")
-    return tensors, metadata or {}
-
-
 def read_tensors(path: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:
     """Every tensor as a read-only map, and the metadata. Only the header is read. BF16 arrives as `ops.BF16`."""
     data = map_file(path)
-    start = _LENGTH_BYTES + int.from_bytes(data[:_LENGTH_BYTES], "little")
-    if start > _MAX_HEADER_BYTES:
+    position = _LENGTH_BYTES + int.from_bytes(data[:_LENGTH_BYTES], "little")
+    if position > _MAX_HEADER_BYTES:
         raise InputError(f"{path} is not a safetensors file. Check its suffix, or download it again.")
+    tensors = {}
     try:
-        return _parse(path, data, start)
-    except (ValueError, RecursionError, msgspec.DecodeError) as error:
+        with safe_open(path, "numpy") as file:
+            for name in file.offset_keys():  # the library has checked that they follow each other without a gap
+                entry = file.get_slice(name)
+                if entry.get_dtype() not in _DTYPES:
+                    raise InputError(f"{path}: {name} is stored as {entry.get_dtype()}. Save it in F32, BF16 or F16.")
+                tensors[name] = np.ndarray(entry.get_shape(), _DTYPES[entry.get_dtype()], data, position)
+                position += tensors[name].nbytes
+            metadata = file.metadata() or {}
+    except (SafetensorError, ValueError) as error:
         raise InputError(
             f"{path} is cut off or damaged: it has {len(data):,} bytes ({error}). Download or copy it again."
         ) from None
+    # The library opened the path for itself, and its header is of no use if that was another file by then.
+    return (tensors, metadata) if data.is_at_its_path() else read_tensors(path)
 
 
 def stream_tensors(

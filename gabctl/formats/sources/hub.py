@@ -16,6 +16,7 @@ from gabctl.formats.registry import MODEL_SUFFIXES, format_of
 from gabctl.formats.safetensors.model import INDEX_SUFFIX, shard_names
 from gabctl.formats.sources.folder import choose_weights
 from gabctl.formats.sources.repository import CARD, GENERATION_CONFIG
+from gabctl.tokenizer import TOKENIZER_FILES
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +25,6 @@ NAME = re.compile(
     r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>\w[\w./-]*))?(?::(?P<file>\w[\w.-]*))?", re.ASCII
 )
 _ANSWER_SECONDS = 10
-TOKENIZER_FILES = "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"
 
 
 def _split(name: str) -> tuple[str, str, str | None]:

@@ -53,6 +53,10 @@ def _admit(source: ModelFile, dtype: ops.Dtype | None) -> ops.Dtype | None:
     return dtype
 
 
+def _json(fields: dict[str, Any]) -> str:
+    return json.dumps(fields, indent=2) + "\n"
+
+
 def _sampling(stored: StoredModel) -> dict[str, Any]:
     if stored.sampling.get("temperature") == 0:  # Transformers refuses that, and the settings of sampling without it
         return {"do_sample": False, "repetition_penalty": stored.sampling.get("repetition_penalty")}
@@ -69,11 +73,19 @@ def _texts(stored: StoredModel, family: str, dtype: str, name: str) -> dict[str,
     generation = (
         ids | _sampling(stored) | {"suppress_tokens": list(range(vocabulary.size, stored.config.vocab)) or None}
     )
+    code: tuple[str, ...] = () if spelling else _CODE
+    tokenizer = tokenizer_files(vocabulary, stored.config.context, own_code=not spelling)
+    if family == "qwen2" and not stored.origin:
+        # Transformers splits any Qwen2 model's text by Qwen's rules, unless the folder offers a tokenizer class. It
+        # need not be allowed to run that class.
+        offer = {"auto_map": {"AutoTokenizer": [None, "tokenization_gab.PlainTokenizer"]}}
+        tokenizer["tokenizer_config.json"] = _json(json.loads(tokenizer["tokenizer_config.json"]) | offer)
+        code = ("tokenization_gab.py",)
     return {
-        **{file: Path(__file__).with_name(file).read_text("utf-8") for file in _CODE if not spelling},
-        **tokenizer_files(vocabulary, stored.config.context, own_code=not spelling),
-        "config.json": json.dumps(config, indent=2) + "\n",
-        "generation_config.json": json.dumps({k: v for k, v in generation.items() if v is not None}, indent=2) + "\n",
+        **{file: Path(__file__).with_name(file).read_text("utf-8") for file in code},
+        **tokenizer,
+        "config.json": _json(config),
+        "generation_config.json": _json({key: value for key, value in generation.items() if value is not None}),
         "README.md": model_card(name, stored, family, dtype),
     }
 
