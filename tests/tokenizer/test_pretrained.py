@@ -1,6 +1,7 @@
 import io
 import json
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from tokenizers import Tokenizer
 
 from gabctl.errors import InputError
 from gabctl.infer.prompts import encode_prompt
-from gabctl.tokenizer import parse_vocabulary, read_tokenizer_folder, streams
+from gabctl.tokenizer import Chat, Message, parse_vocabulary, read_tokenizer_folder, read_vocabulary, streams
 from gabctl.tokenizer.texts import CLOSES, CONTINUES, MARKED, Texts
 from tests.tokenizer.conversations import WORDS
 from tests.tokenizer.open_models import write_tokenizer
@@ -101,6 +102,16 @@ def test_the_fingerprint_follows_the_ids_and_not_the_layout(tmp_path):
     assert read_tokenizer_folder(tmp_path).fingerprint == before
     edit(path, lambda file: file["model"]["merges"].pop())
     assert read_tokenizer_folder(tmp_path).fingerprint != before
+
+
+def test_a_stored_vocabulary_of_version_1_keeps_its_ids_and_fingerprints():
+    vocabulary = read_vocabulary(Path(__file__).with_name("pretrained-version-1.json"))
+    ids = vocabulary.template.prompt(Chat([Message("user", "The keeper")]))
+    assert (vocabulary.fingerprint, vocabulary.template.fingerprint, ids) == (
+        "32f8d78a0b10c02f",
+        "b690807f00b0f6e9",
+        [1, 431, 415, 426, 312, 281, 263, 347, 417],
+    )
 
 
 def test_a_files_own_truncation_and_padding_are_not_applied(tmp_path):

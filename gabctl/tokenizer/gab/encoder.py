@@ -28,14 +28,14 @@ class _Batch(NamedTuple):
     near: Any  # by piece, its entry in the narrow cache
     known: Any  # the ids of the pieces that were there, back to back
     gaps: Any  # the other pieces, each with these:
-    places: Any  # where in `known` its ids belong
+    positions: Any  # where in `known` its ids belong
     far: Any  # its entry in the wide cache, or -1
     lane: Any  # its lane, or -1
 
 
 @inlined
 def _recall_batch(text: Any, pieces: int, narrow: Any, batch: _Batch) -> int:
-    """Fill `batch.known`, and return the number of gaps in it. One more place marks its end."""
+    """Fill `batch.known`, and return the number of gaps in it. One more position marks its end."""
     bounds, near = batch.bounds, batch.near
     # A rare piece's entry is far out in memory. Asking for all of them first overlaps the waits.
     for piece in range(pieces):
@@ -49,10 +49,10 @@ def _recall_batch(text: Any, pieces: int, narrow: Any, batch: _Batch) -> int:
         if written > 0:
             at += written
         else:
-            batch.gaps[unsigned(gaps)], batch.places[unsigned(gaps)] = piece, at
+            batch.gaps[unsigned(gaps)], batch.positions[unsigned(gaps)] = piece, at
             batch.far[unsigned(gaps)] = written  # -1 keeps a piece that may fit the narrow cache out of the wide
             gaps += 1
-    batch.places[unsigned(gaps)] = at
+    batch.positions[unsigned(gaps)] = at
     return gaps
 
 
@@ -71,7 +71,7 @@ def _merge_gaps(text: Any, gaps: int, wide: Any, batch: _Batch, lanes: Lanes, me
             batch.far[gap] = first_entry(text, begin, size, _WIDE_WORDS, _WIDE_ENTRIES)
             prefetch(wide, batch.far[gap])
             prefetch(wide, batch.far[gap] + 2 * _WIDE_WORDS)
-    filled, spare = 0, batch.places[gaps]
+    filled, spare = 0, batch.positions[gaps]
     for gap in range(gaps):
         begin, size = _span(batch, gap)
         batch.lane[gap] = -1
@@ -109,7 +109,7 @@ def _encode(
             done = batch.bounds[pieces]
             gaps = _recall_batch(text, pieces, narrow, batch)
             _merge_gaps(text, gaps, wide, batch, lanes, merges)
-            at = _copy(batch.known, 0, batch.places[0], out, at)
+            at = _copy(batch.known, 0, batch.positions[0], out, at)
             for gap in range(gaps):
                 begin, size = _span(batch, gap)
                 near, far = batch.near[unsigned(batch.gaps[gap])], batch.far[gap]
@@ -127,7 +127,7 @@ def _encode(
                         remember(text, begin, size, narrow, _NARROW_WORDS, near, out, at, written)
                     else:
                         remember(text, begin, size, wide, _WIDE_WORDS, far, out, at, written)
-                at = _copy(batch.known, batch.places[gap], batch.places[unsigned(gap + 1)], out, at + written)
+                at = _copy(batch.known, batch.positions[gap], batch.positions[unsigned(gap + 1)], out, at + written)
         if flags[row] & CLOSES and separator >= 0:
             store(out, at, separator)
             at += width
