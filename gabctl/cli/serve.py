@@ -10,7 +10,7 @@ from gabctl.cli.options import DeviceOption, DtypeOption, JsonFlag, ModelOption,
 from gabctl.cli.options.model import open_model
 from gabctl.cli.options.sampling import ParallelOption, ThinkFlag, sampling_flags
 from gabctl.errors import InputError
-from gabctl.infer.settings import PARALLEL, Settings
+from gabctl.infer.settings import PARALLEL, settings_for
 
 EXAMPLES = {
     "serve": "gabctl serve -m runs/chat --think\nGABCTL_API_KEY=SECRET gabctl serve -m runs/chat --host 0.0.0.0"
@@ -27,7 +27,7 @@ def serve(
         str | None,
         typer.Option(metavar="KEY", envvar="GABCTL_API_KEY", help="The bearer token that clients must send."),
     ] = None,
-    think: ThinkFlag = False,
+    think: ThinkFlag = None,
     max_tokens: Annotated[
         int | None,
         typer.Option(min=1, help="The most tokens in a reply. Default: the context for chats, 16 for completions."),
@@ -59,7 +59,9 @@ def serve(
         ops.use_device(device)
         loaded = open_model(model, dtype)
         name = _name(Path(model) if model else loaded.path)
-        service = Service(loaded, name, Settings(**sampling), max_tokens, think=think, slots=parallel, queue=queue)
+        service = Service(
+            loaded, name, settings_for(loaded, sampling), max_tokens, think=think, slots=parallel, queue=queue
+        )
 
         def announce(url: str) -> None:
             if as_json:

@@ -25,7 +25,6 @@ from gabctl.serve.requests import (
 )
 from gabctl.serve.responses import ChatCompletion, Completion, TextCompletion
 from gabctl.serve.service import Service
-from gabctl.tokenizer import END_OF_TEXT
 
 BODY_BYTES = 1 << 20
 BODY_SECONDS = 30
@@ -94,7 +93,7 @@ def build_app(service: Service, api_key: str | None) -> FastAPI:
         "owned_by": "gabctl",
         "max_model_len": service.context,
         "chat": vocabulary.can_chat,
-        "think": service.think if vocabulary.can_chat and vocabulary.template.trace else None,
+        "think": bool(service.think) if vocabulary.can_chat and vocabulary.template.trace else None,
     }
 
     async def respond(request: Request, body: Sampled, plan: Plan, completion: Completion) -> Response:
@@ -134,7 +133,9 @@ def build_app(service: Service, api_key: str | None) -> FastAPI:
     # These three are vLLM's, through which lm-evaluation-harness finds a server's tokenizer.
     @app.get("/tokenizer_info")
     async def tokenizer_info() -> Response:
-        return json_response({"eos_token": "\n" if vocabulary.marker(END_OF_TEXT) is None else END_OF_TEXT})
+        return json_response(
+            {"eos_token": "\n" if (end := vocabulary.separator) is None else vocabulary.tokens[end].decode()}
+        )
 
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:

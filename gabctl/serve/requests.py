@@ -101,7 +101,7 @@ class _Message(Struct):
         if isinstance(content, list):
             _refuse_if(any(part.type != "text" for part in content), "messages", "read anything but text")
             content = "".join(part.text for part in content)
-        thinking = self.reasoning_content if self.role == "assistant" else None
+        thinking = (self.reasoning_content or None) if self.role == "assistant" else None
         return Message("system" if self.role == "developer" else self.role, content or "", thinking)
 
 
@@ -146,7 +146,7 @@ class ChatRequest(Sampled, kw_only=True):
         ]
         return Plan(replies, prompt.dropped)
 
-    def _thinks(self, default: bool) -> bool:
+    def _thinks(self, default: bool | None) -> bool | None:
         if self.chat_template_kwargs and self.chat_template_kwargs.enable_thinking is not None:
             return self.chat_template_kwargs.enable_thinking
         return default if self.reasoning_effort is None else self.reasoning_effort != "none"

@@ -42,6 +42,8 @@ class Completion(ABC):
 
     async def whole(self, submission: Submission) -> Json:
         await submission.news.wait()
+        if submission.failure:
+            raise submission.failure
         choices = [
             {"index": index, **self._choice(reply), "finish_reason": reply.finish}
             for index, reply in enumerate(self._replies)
@@ -55,6 +57,9 @@ class Completion(ABC):
         while sent:
             await submission.news.wait()
             submission.news.clear()
+            if submission.failure:
+                yield b"data: %b\n\n" % msgspec.json.encode(submission.failure.body)
+                return
             choices = []
             for index, count in list(sent.items()):
                 reply = self._replies[index]

@@ -8,11 +8,13 @@ import asyncio
 import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import TypeVar
 
+from gabctl.errors import GabError
 from gabctl.formats import LoadedModel
 from gabctl.infer.engine import Engine
 from gabctl.infer.reply import Reply
@@ -21,6 +23,7 @@ from gabctl.serve.refusals import Refusal
 
 # Waking the HTTP thread and the client takes a core from the model, so tokens leave in bursts that no reader notices.
 FRAME_SECONDS = 0.04
+FAREWELL_SECONDS = 5  # for open requests to hear that the model has failed
 
 _Result = TypeVar("_Result")
 
@@ -34,6 +37,7 @@ class Submission:
     loop: asyncio.AbstractEventLoop
     news: asyncio.Event = field(default_factory=asyncio.Event)
     announced: int = 0  # pieces
+    failure: Refusal | None = None
 
     @property
     def done(self) -> bool:
@@ -48,7 +52,7 @@ class Service:
         settings: Settings,
         limit: int | None,
         *,
-        think: bool,
+        think: bool | None,
         slots: int,
         queue: int,
     ) -> None:
@@ -106,7 +110,24 @@ class Service:
         return submission
 
     def work(self) -> None:
-        """Run the engine for ever, on the thread that loaded the model."""
+        """Run the engine for ever, on the thread that loaded the model. If the model fails, clients are told first."""
+        try:
+            self._run()
+        except GabError:
+            self._fail_submissions()
+            raise
+
+    def _fail_submissions(self) -> None:
+        deadline = time.monotonic() + FAREWELL_SECONDS
+        while self.outstanding and time.monotonic() < deadline:
+            for submission in self._submissions:
+                submission.failure = Refusal("the model failed, so the server stops. Its log has the cause.", 503)
+                submission.loop.call_soon_threadsafe(submission.news.set)
+            self._submissions.clear()
+            with suppress(Empty):
+                self._inbox.get(timeout=FRAME_SECONDS)()
+
+    def _run(self) -> None:
         framed = 0.0
         while True:
             if not self._engine.busy:

@@ -49,7 +49,7 @@ class Server:
 
 
 @contextmanager
-def serving(model, *flags, key=None, environment=None):
+def serving(model, *flags, key=None, environment=None, status=0):
     env = {name: value for name, value in os.environ.items() if name != "GABCTL_API_KEY"} | (environment or {})
     line = command("serve", "-m", model, "--port", 0, "--json", *flags, *(["--api-key", key] if key else []))
     with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.PIPE, env=env) as process:
@@ -60,7 +60,7 @@ def serving(model, *flags, key=None, environment=None):
         finally:
             process.terminate()
             log = process.communicate()[1].decode()
-    assert process.returncode == 0 and "Traceback" not in log, log
+    assert process.returncode == status and "Traceback" not in log, log
 
 
 @pytest.fixture(scope="package")

@@ -29,14 +29,17 @@ FLAGS = {  # by field of `Settings`
     "seed": Flag(int, "N", "The same seed gives the same text."),
 }
 
-ThinkFlag = Annotated[bool, typer.Option("--think", help="Think in a trace before answering.")]
+ThinkFlag = Annotated[
+    bool | None, typer.Option(help="Think in a trace before answering. Default: as the model's template has it.")
+]
+SystemOption = Annotated[str, typer.Option(metavar="TEXT", help="A system message.")]
 ParallelOption = Annotated[int, typer.Option("--parallel", min=1, max=256, help="Replies generated together.")]
 
 
 def _parameter(name: str) -> Parameter:
     kind, metavar, text = FLAGS[name]
     if isinstance(default := getattr(DEFAULTS, name), int | float):
-        text += f" Default: {default:g}."
+        text += f" Default: {default:g}." if name == "max_tokens" else f" Default: the model's own, or {default:g}."
     option = typer.Option(metavar=metavar, help=text, min=1 if name == "max_tokens" else None)
     return Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, option])
 

@@ -32,7 +32,11 @@ async function* chunks(response) {
   for (let part = await reader.read(); !part.done; part = await reader.read()) {
     const events = (rest + part.value).split("\n\n");
     rest = events.pop();
-    for (const event of events) if (event !== "data: [DONE]") yield JSON.parse(event.slice("data: ".length));
+    for (const event of events.filter((event) => event !== "data: [DONE]")) {
+      const chunk = JSON.parse(event.slice("data: ".length));
+      if (chunk.error) throw new Error(chunk.error.message);
+      yield chunk;
+    }
   }
 }
 
