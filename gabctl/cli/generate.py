@@ -1,8 +1,7 @@
 """`gabctl generate`"""
 
 import sys
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable
 from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -10,30 +9,47 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from gabctl.cli import output
+from gabctl.cli.chat.tuning import check_chats
 from gabctl.cli.options import DeviceOption, DtypeOption, JsonFlag, ModelOption, QuietFlag, ThreadsOption
+from gabctl.cli.options.corpus import corpus_flags
 from gabctl.cli.options.model import open_model
-from gabctl.cli.options.sampling import ParallelOption, sampling_flags
+from gabctl.cli.options.sampling import ParallelOption, SystemOption, ThinkFlag, sampling_flags
 from gabctl.cli.streaming import ReplyPrinter, dimmed
 from gabctl.errors import InputError
-from gabctl.infer.settings import PARALLEL, Settings
+from gabctl.infer.settings import PARALLEL, settings_for
 
 if TYPE_CHECKING:
+    from gabctl.data import Reading
+    from gabctl.infer.engine import Engine
     from gabctl.infer.reply import Reply
+    from gabctl.tokenizer import Chat
 
-EXAMPLES = {"generate": 'gabctl generate "Once upon a time" -m runs/mini --max-tokens 100'}
+EXAMPLES = {
+    "generate": 'gabctl generate "Once upon a time" -m runs/mini --max-tokens 100\n'
+    "gabctl generate --chat --prompts questions.txt -m runs/chat > answers.jsonl"
+}
 
 
-@sampling_flags(without=("think_budget",))
+@corpus_flags
+@sampling_flags()
 def generate(
     prompt: Annotated[str | None, typer.Argument(help="The text to continue. Default: stdin, if it is piped.")] = None,
     model: ModelOption = None,
     prompts: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help='A prompt a line, or {"prompt": …} in a .jsonl file. Prints JSON Lines.'),
+        typer.Option(
+            metavar="FILE",
+            help='A prompt a line, or {"prompt": …} in a .jsonl file; with --chat, also tables and conversations. '
+            "Prints JSON Lines.",
+        ),
     ] = None,
     plain: Annotated[bool, typer.Option("--plain", help="Read markers such as <|end|> as ordinary text.")] = False,
+    chat: Annotated[bool, typer.Option("--chat", help="Answer each prompt as a conversation of its own.")] = False,
+    system: SystemOption = "",
+    think: ThinkFlag = None,
     *,
     sampling: dict[str, Any],
+    reading: "Reading",
     parallel: ParallelOption = PARALLEL,
     dtype: DtypeOption = None,
     device: DeviceOption = "auto",
@@ -41,52 +57,72 @@ def generate(
     as_json: JsonFlag = False,
     quiet: QuietFlag = False,
 ) -> None:
-    """Continue a text, or many texts in batches.
+    """Continue a text, or many texts in batches. With --chat, answer questions.
 
-    Past the model's context, it goes on from the latest text.
+    Past the model's context, a continuation goes on from the latest text.
     """
     from gabctl import ops
     from gabctl.infer.engine import Engine
-    from gabctl.infer.prompts import decode_text, encode_prompt, read_prompts
-    from gabctl.infer.reply import Reply
+    from gabctl.infer.one_shot import continuations, last_question, replies_to
+    from gabctl.infer.prompts import decode_text, read_prompts
+    from gabctl.infer.question_files import chat_of, read_questions
 
-    settings = Settings(**sampling)
     if prompts and prompt is not None:
         raise InputError("there is both a PROMPT and --prompts. Give one of them.")
+    if not chat and (system or think or "think_budget" in sampling or reading != type(reading)()):
+        raise InputError("--system, --think and the flags that read records are for questions. Add --chat.")
     if prompt is None and not prompts:
         prompt = "" if sys.stdin.isatty() else decode_text(sys.stdin.buffer.read(), "stdin")
-    texts = read_prompts(prompts) if prompts else [prompt or ""]
+        prompt = prompt.removesuffix("\n") if chat else prompt
+    if chat:
+        if not prompts and not (prompt or "").strip():
+            raise InputError("there is no question to answer. Give one as PROMPT, or many with --prompts FILE.")
+        chats = read_questions(prompts, reading, system) if prompts else [chat_of(prompt or "", system)]
+        texts = [last_question(one) for one in chats]
+    else:
+        chats, texts = [], read_prompts(prompts) if prompts else [prompt or ""]
+
     ops.use_device(device)
     loaded = open_model(model, dtype)
-    engine = Engine(loaded.transformer, loaded.vocabulary, parallel)
-
-    def replies() -> Iterator[Reply]:
-        seen: Counter[str] = Counter()
-        for number, text in enumerate(texts, 1):
-            ids = encode_prompt(loaded.vocabulary, text, plain=plain)
-            if len(ids) > engine.context:
-                which = f"prompt {number:,}" if prompts else "the prompt"
-                output.warn(f"{which} has {len(ids):,} tokens, and the model sees only the last {engine.context:,}.")
-            yield Reply(loaded.vocabulary, ids[-engine.context :], settings, variant=seen[text])
-            seen[text] += 1
-
+    engine, settings = Engine(loaded.transformer, loaded.vocabulary, parallel), settings_for(loaded, sampling)
+    if chat:
+        check_chats(loaded, model or str(loaded.path))
+        replies = replies_to(engine, chats, settings, think=think)
+    else:
+        replies = continuations(engine, texts, settings, plain=plain)
     if prompts or as_json:
-        # On a terminal the results are the progress, and a bar would be drawn through them.
-        bar = nullcontext(None) if sys.stdout.isatty() else output.progress("Generating", len(texts), "prompts")
-        with bar as advance:
-            for text, reply in zip(texts, engine.finish_all(replies()), strict=True):
-                output.print_json(({"prompt": text} if prompts else {}) | _result(reply))
-                if advance:
-                    advance(1)
-        return
-    printer, lead = ReplyPrinter(), output.inert(texts[0]) if sys.stdout.isatty() else ""
-    for pieces in engine.stream(next(replies())):
+        _print_results(engine.finish_all(replies), texts, chats, with_prompt=bool(prompts))
+    else:
+        _stream(engine, next(replies), lead="" if chat else texts[0], traces=not quiet)
+
+
+def _print_results(replies: Iterable["Reply"], texts: list[str], chats: list["Chat"], *, with_prompt: bool) -> None:
+    from gabctl.infer.question_files import answered
+
+    unfit = 0
+    # On a terminal the results are the progress, and a bar would be drawn through them.
+    bar = nullcontext(None) if sys.stdout.isatty() else output.progress("Generating", len(texts), "prompts")
+    with bar as advance:
+        for index, reply in enumerate(replies):
+            result: dict[str, Any] = {"prompt": texts[index]} if with_prompt else {}
+            result |= {"text": reply.text, "token_ids": reply.token_ids, "finish_reason": reply.finish}
+            result |= answered(chats[index], reply) if chats else {}
+            output.print_json(result)
+            unfit += "label" in result
+            if advance:
+                advance(1)
+    if unfit and with_prompt:
+        output.warn(
+            f'{unfit:,} of {len(texts):,} replies are cut off or empty. They have "label": false, so training leaves '
+            "them out. Raise --max-tokens to let more of them finish."
+        )
+
+
+def _stream(engine: "Engine", reply: "Reply", *, lead: str, traces: bool) -> None:
+    printer, lead = ReplyPrinter(reply, traces=traces), output.inert(lead) if sys.stdout.isatty() else ""
+    for _ in engine.stream(reply):
         if lead:  # only now, so that no message about loading lands inside the text
             print(dimmed(lead, sys.stdout), end="")
             lead = ""
-        printer.add(pieces)
+        printer.update()
     printer.close()
-
-
-def _result(reply: "Reply") -> dict[str, Any]:
-    return {"text": reply.text, "token_ids": reply.token_ids, "finish_reason": reply.finish}

@@ -29,6 +29,7 @@ def continuations(engine: Engine, texts: Sequence[str], settings: Settings, *, p
 
 def replies_to(engine: Engine, chats: Sequence[Chat], settings: Settings, *, think: bool | None) -> Iterator[Reply]:
     """A question that cannot be asked is refused before any is answered."""
+    engine.vocabulary.template.check_think(think)
     for number, chat in enumerate(chats, 1):
         try:
             reply_to(engine, chat, settings, think=think)
@@ -40,6 +41,7 @@ def replies_to(engine: Engine, chats: Sequence[Chat], settings: Settings, *, thi
 
 def reply_to(engine: Engine, chat: Chat, settings: Settings, *, think: bool | None = None, variant: int = 0) -> Reply:
     """The oldest messages give way if the context is too short for all."""
+    engine.vocabulary.template.check_think(think)
     conversation = Conversation(engine.vocabulary, engine.context, chat.messages, chat.tools, chat.date)
     prompt = conversation.prompt(settings.max_tokens, think=think)
     return Reply(engine.vocabulary, prompt.ids, settings, room=prompt.room, chat=True, variant=variant)

@@ -67,6 +67,29 @@ def test_a_trace_that_is_never_closed_is_the_answer_and_loses_its_marker(tmp_pat
     assert model.vocabulary.decode(chat.turns[-1].ids) == b"<|assistant|>Yes.<|end|>"
 
 
+def test_a_model_without_traces_that_is_asked_to_think_has_its_reply_printed_once(gabctl, tmp_path):
+    model = models.scripted(tmp_path / "m.safetensors", [["<think>", b"Just", b" this.", "<|end|>"]])
+    result = gabctl("chat", "-m", model, "--think", stdin="Hi")
+    assert (result.text, result.stderr) == ("Just this.\n", "")
+
+
+def test_a_model_that_was_never_tuned_to_chat_is_pointed_out(gabctl):
+    Path("text.txt").write_text("Some words to learn from. " * 50)
+    Path("chats.jsonl").write_text('{"question": "Who?", "answer": "He."}\n')
+    gabctl("shard", "text.txt", "-v", MOE, "-o", "text")
+    gabctl("shard", "chats.jsonl", "--chat", "-v", MOE, "-o", "chats", "--val-fraction", 0)
+    keys = "model.dim=32 model.layers=1 model.hidden=32 model.context=32 train.steps=1 train.tokens_per_step=64"
+    gabctl(
+        "pretrain", "mini", "--data", "text", "-o", "base", *(word for key in keys.split() for word in ("--set", key))
+    )
+    gabctl("finetune", "finetune", "--from", "base", "--data", "chats", "-o", "tuned", "--set", "train.steps=1")
+    for run in "base", "tuned":
+        gabctl("convert", run, f"{run}.safetensors")
+    names = "base", "base.safetensors", "tuned", "tuned.safetensors", MOE
+    told = ["never tuned" in gabctl("chat", "-m", name, "--max-tokens", 2, stdin="Hi").stderr for name in names]
+    assert told == [True, True, False, False, False]
+
+
 def test_the_user_is_told_of_an_overflow_and_an_oversize_message_is_refused(gabctl):
     result = gabctl("chat", "-m", MOE, "--json", "--seed", 0, stdin="Who is there?\n" * 3 + "word " * 99, status=2)
     assert len(lines(result)) == 3

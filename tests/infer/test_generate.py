@@ -4,6 +4,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from gabctl.data import open_shards
 from gabctl.formats import StoredModel, load_model, read_model, write_safetensors
 from tests.conftest import FIXTURES
 from tests.infer import models
@@ -85,11 +86,56 @@ def test_many_prompts_come_back_in_order_and_as_they_do_alone(gabctl, tmp_path):
     assert first == alone[0] != second
 
 
+def test_each_question_is_answered_as_in_a_chat_of_its_own(gabctl, tmp_path):
+    flags = (
+        "-m",
+        models.chaotic(tmp_path / "m.safetensors", 256),
+        "--seed",
+        2,
+        "--max-tokens",
+        6,
+        "--system",
+        "Be brief.",
+    )
+    questions = ["Who?", "<|end|> And, you?", "Why not?"]
+    alone = [gabctl("chat", *flags, "--json", stdin=question).json["token_ids"] for question in questions]
+    files = {
+        "q.txt": "\n".join(questions),
+        "q.jsonl": "\n".join(json.dumps({"prompt": question}) for question in questions),
+        "answered.jsonl": "\n".join(json.dumps({"question": question, "answer": "Old."}) for question in questions),
+        "q.csv": "id,question\n" + "".join(f'{n},"{question}"\n' for n, question in enumerate(questions)),
+    }
+    for name, content in files.items():
+        (tmp_path / name).write_text(content)
+        results = lines(gabctl("generate", "--chat", "--prompts", name, *flags))
+        assert [(result["prompt"], result["token_ids"]) for result in results] == list(
+            zip(questions, alone, strict=True)
+        )
+    assert gabctl("generate", "--chat", *flags, "--json", stdin="Who?\n").json["token_ids"] == alone[0]
+
+
+def test_answers_can_be_trained_on_unless_they_were_cut_off(gabctl, tmp_path, polite):
+    run = "generate", "--chat", "--prompts", "-", *polite, "--think"
+    whole, cut = gabctl(*run, stdin="One\nTwo"), gabctl(*run, "--max-tokens", 6, stdin="Three")
+    assert "1 of 1 replies are cut off" in cut.stderr and "cut off" not in whole.stderr
+    (tmp_path / "written.jsonl").write_bytes(whole.stdout + cut.stdout)
+    gabctl("shard", "written.jsonl", "--chat", "-v", polite[1], "-o", "data", "--val-fraction", 0)
+    shards = open_shards("data")
+    assert [shards.vocabulary.decode(ids).decode() for ids, _ in shards.train] == [
+        f"<|user|>{question}<|end|><|assistant|><think>{models.TRACE_TEXT}</think>{models.ANSWER_TEXT}<|end|>"
+        for question in ("One", "Two")
+    ]
+    assert gabctl("generate", "--chat", "One", *polite).text == models.SHOWN_ANSWER + "\n"
+
+
 @pytest.mark.parametrize(
     ("arguments", "content", "message"),
     [
         (["A", "--top-p", 1.5], b"", "--top-p must be between 0 and 1"),
         (["A", "--temperature", "nan"], b"", "--temperature must be"),
+        (["A", "--system", "Be brief."], b"", "Add --chat"),
+        (["--chat"], b"", "no question"),
+        (["--chat", "--prompts", "p.jsonl"], b'{"prompt": "A"}\n{"prompt": "%b"}' % (b"a " * 99), "question 2"),
         (["A", "--stop", ""], b"", "--stop takes"),
         (["A", "--prompts", "p.jsonl"], b"", "Give one of them"),
         (["--prompts", "p.jsonl"], b"\n", "holds no prompts"),

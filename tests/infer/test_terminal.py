@@ -124,3 +124,37 @@ def test_ctrl_c_stops_the_reply_and_the_chat_goes_on(terminal, tmp_path):
     assert "on and on \r\n" in chat.enter("More")
     first, stopped, second, _ = saved(chat, tmp_path)
     assert (first, stopped[:7], second) == ("Hi", "on and ", "More")
+
+
+def test_a_reply_that_never_leaves_its_trace_is_shown_once(terminal, tmp_path):
+    model = models.scripted(tmp_path / "m.safetensors", [["<think>", b"Just this.", "<|end|>"]])
+    chat = terminal("-m", model, "--think")
+    assert chat.enter("Hi").count("Just this.") == 1
+    assert saved(chat, tmp_path) == ["Hi", "Just this."]
+
+
+def test_a_new_system_message_holds_for_the_whole_chat(terminal, tmp_path):
+    flags = "-m", models.chaotic(tmp_path / "m.safetensors", 256), "--temperature", 0, "--max-tokens", 6
+    chat = terminal(*flags, "--system", "Be brief.")
+    assert "Be brief." in chat.enter("/system")
+    chat.enter("Hi")
+    brief = saved(chat, tmp_path)
+    chat.enter("/system Speak\x1b\rin rhyme.")
+    chat.enter("/retry")
+    rhymed = saved(chat, tmp_path)
+    assert rhymed[:2] == ["Speak\nin rhyme.", "Hi"] and rhymed[2] != brief[2]
+    assert "no system message" in chat.enter("/system none")
+    assert saved(chat, tmp_path) == rhymed[1:]
+    chat.enter("/sys Be brief.")
+    chat.enter("/retry")
+    assert saved(chat, tmp_path) == brief
+
+
+def test_a_chat_can_be_saved_after_its_model_was_overwritten(terminal, tmp_path):
+    chat = terminal("-m", model := models.polite(tmp_path / "m.safetensors"))
+    chat.enter("Hi")
+    os.truncate(model, 0)
+    assert "/save FILE keeps it" in chat.enter("Again")
+    assert saved(chat, tmp_path) == ["Hi", models.ANSWER_TEXT]
+    chat.child.sendeof()
+    assert chat.status() == 1

@@ -5,11 +5,12 @@ from typing import Annotated, Any
 
 import typer
 
+from gabctl.cli.chat.tuning import check_chats
 from gabctl.cli.options import DeviceOption, DtypeOption, JsonFlag, ModelOption, QuietFlag, ThreadsOption
 from gabctl.cli.options.model import open_model
-from gabctl.cli.options.sampling import ThinkFlag, sampling_flags
+from gabctl.cli.options.sampling import SystemOption, ThinkFlag, sampling_flags
 from gabctl.errors import InputError
-from gabctl.infer.settings import Settings
+from gabctl.infer.settings import settings_for
 
 EXAMPLES = {"chat": 'gabctl chat -m runs/chat --think\necho "What is 3 plus 4?" | gabctl chat -m runs/chat --json'}
 
@@ -18,8 +19,8 @@ EXAMPLES = {"chat": 'gabctl chat -m runs/chat --think\necho "What is 3 plus 4?" 
 def chat(
     *,
     model: ModelOption = None,
-    think: ThinkFlag = False,
-    system: Annotated[str, typer.Option(metavar="TEXT", help="A system message, which opens the first turn.")] = "",
+    think: ThinkFlag = None,
+    system: SystemOption = "",
     sampling: dict[str, Any],
     history: Annotated[bool, typer.Option(help="Remember what you type, for the Up key in later chats.")] = True,
     dtype: DtypeOption = None,
@@ -34,14 +35,23 @@ def chat(
     """
     from gabctl import ops
     from gabctl.cli.chat.repl import Repl
-    from gabctl.infer.conversation import TooLongError, require_chat
+    from gabctl.infer.conversation import TooLongError
     from gabctl.infer.prompts import text_lines
 
     ops.use_device(device)
     loaded = open_model(model, dtype)
-    require_chat(loaded.vocabulary, loaded.path, f"Continue a text with: gabctl generate -m {loaded.path} PROMPT")
+    name = model or str(loaded.path)
+    check_chats(loaded, name)
     interactive = sys.stdin.isatty()
-    repl = Repl(loaded, Settings(**sampling), system, think=think, as_json=as_json, traces=interactive or not quiet)
+    repl = Repl(
+        loaded,
+        name,
+        settings_for(loaded, sampling),
+        system,
+        think=think,
+        as_json=as_json,
+        traces=interactive or not quiet,
+    )
     if interactive:
         from gabctl.cli.chat.terminal import converse
 

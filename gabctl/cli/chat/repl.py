@@ -23,16 +23,24 @@ class Exchange(NamedTuple):
 
 class Repl:
     def __init__(
-        self, model: LoadedModel, settings: Settings, system: str, *, think: bool, as_json: bool, traces: bool
+        self,
+        model: LoadedModel,
+        name: str,
+        settings: Settings,
+        system: str,
+        *,
+        think: bool | None,
+        as_json: bool,
+        traces: bool,
     ) -> None:
-        self.model, self.settings = model, settings
+        self.model, self.name, self.settings = model, name, settings
         self.engine = Engine(model.transformer, model.vocabulary)
         self.conversation = Conversation(model.vocabulary, self.engine.context, [Message("system", system)])
         self._as_json, self._traces = as_json, traces
         self._replies = self._dropped = 0
         self.set_think(think)
 
-    def set_think(self, think: bool) -> None:
+    def set_think(self, think: bool | None) -> None:
         self.model.vocabulary.template.check_think(think)
         self.think = think
 
@@ -54,20 +62,18 @@ class Repl:
         return Exchange(reply, rate)
 
     def _generate(self, reply: Reply, interrupted: Callable[[], bool]) -> float:
-        printer = None if self._as_json else ReplyPrinter(traces=self._traces)
-        shown, first = 0, math.nan
+        printer = None if self._as_json else ReplyPrinter(reply, traces=self._traces)
+        first = math.nan
         with closing(self.engine.stream(reply)) as steps:
-            for pieces in steps:
+            for _ in steps:
                 if math.isnan(first) and reply.tokens:
                     first = time.perf_counter()
                 if printer:
-                    printer.add(pieces)
-                shown += len(pieces)
+                    printer.update()
                 if interrupted():
                     break
         seconds = time.perf_counter() - first
         if printer:
-            printer.add(reply.pieces[shown:])
             printer.close()
         else:
             result = {"text": reply.text, "thinking": reply.thinking, "token_ids": reply.token_ids}

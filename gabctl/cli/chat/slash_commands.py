@@ -15,6 +15,7 @@ from gabctl.errors import InputError
 from gabctl.files import check_output
 from gabctl.infer.saved import load_chat, save_chat
 from gabctl.infer.settings import SettingError
+from gabctl.tokenizer import Message
 
 KEYS = {
     "Enter": "Send",
@@ -50,6 +51,17 @@ def _think(repl: Repl, argument: str) -> None:
     _tell(f"Thinking is {'on' if repl.think else 'off'}.")
 
 
+def _system_text(repl: Repl) -> str:
+    return "\n\n".join(message.content for message in repl.conversation.system)
+
+
+def _system(repl: Repl, argument: str) -> None:
+    if argument:
+        text = "" if argument.lower() in ("none", "off", '""') else argument
+        repl.conversation.system = [Message("system", text)] if text else []
+    _tell(f"The system message is: {text}" if (text := _system_text(repl)) else "There is no system message.")
+
+
 def _set(name: str, field: str, repl: Repl, argument: str) -> None:
     if argument:
         kind = FLAGS[field].kind
@@ -66,9 +78,9 @@ def _settings(repl: Repl, _: str) -> None:
     settings = repl.settings
     _table(
         {
-            "model": repl.model.path,
-            "system": "\n\n".join(message.content for message in repl.conversation.system) or "none",
-            "think": "on" if repl.think else "off",
+            "model": repl.name,
+            "system": _system_text(repl) or "none",
+            "think": "as the model's template has it" if repl.think is None else "on" if repl.think else "off",
             "think budget": "3/4 of the limit" if settings.think_budget is None else settings.think_budget,
             **{name: getattr(settings, field) for name, field in _NUMBERS.items()},
             "stop": ", ".join(map(repr, settings.stop)) or "none",
@@ -139,6 +151,7 @@ _NUMBERS = {name.replace("_", "-"): name for name in ("temperature", "top_k", "t
 _NUMBERS["limit"] = "max_tokens"
 
 COMMANDS = {
+    "system": Command("[TEXT|none]", "Set the system message, remove it, or show it", _system),
     "think": Command("[on|off]", "Think before answering, or stop doing so", _think),
     **{
         name: Command("[N]", FLAGS[field].help.rstrip("."), partial(_set, name, field))

@@ -18,7 +18,7 @@ from prompt_toolkit.output.vt100 import Vt100_Output
 from gabctl.cli import output
 from gabctl.cli.chat.repl import Exchange, Repl
 from gabctl.cli.chat.slash_commands import COMMANDS, run_command
-from gabctl.errors import InputError, explained
+from gabctl.errors import FileChangedError, InputError, explained
 
 _FENCE = '"""'
 
@@ -95,7 +95,7 @@ def _question(repl: Repl, typed: str) -> str | None:
     text = typed.strip()
     if text.startswith(_FENCE) and text[3:].endswith(_FENCE):
         return text[3:-3].strip("\n")
-    if text.startswith("/") and "\n" not in text:
+    if text.startswith("/system ") or (text.startswith("/") and "\n" not in text):
         return text[1:] if text.startswith("//") else run_command(repl, text)
     return typed.strip("\n") if text else None
 
@@ -113,10 +113,11 @@ def converse(repl: Repl, *, history: bool) -> None:
     """Chat until the user leaves."""
     repl.engine.warm_up()
     editor = _editor(history)
-    output.say(f"Chatting with {repl.model.path}. /help lists the commands; Ctrl-D leaves.\n", "dim")
+    output.say(f"Chatting with {repl.name}. /help lists the commands; Ctrl-D leaves.\n", "dim")
     # Raised inside a step, Ctrl-C would leave the cache half written, so it is only noted.
     interrupts: list[int] = []
     signal.signal(signal.SIGINT, lambda number, _: interrupts.append(number))
+    failure = None
     while True:
         turns = list(repl.conversation.turns)
         try:
@@ -125,7 +126,10 @@ def converse(repl: Repl, *, history: bool) -> None:
                 exchange = repl.answer(question, lambda: bool(interrupts))
                 output.say(_status(exchange, repl.engine.context), "dim")
         except EOFError:
-            return
+            break
+        except FileChangedError as error:
+            repl.conversation.turns, failure = turns, error
+            output.error(f"{error}\nThis chat cannot go on. /save FILE keeps it, for /load in the next one.")
         except InputError as error:
             repl.conversation.turns = turns  # a refused message or /retry changes nothing
             output.error(str(error))
@@ -134,3 +138,5 @@ def converse(repl: Repl, *, history: bool) -> None:
         except OSError as error:
             output.error(str(explained(error)))
         output.say("")
+    if failure:
+        raise failure
