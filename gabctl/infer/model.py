@@ -15,7 +15,7 @@ from gabctl.infer.conversation import require_chat
 from gabctl.infer.engine import Engine
 from gabctl.infer.one_shot import continuations, reply_to
 from gabctl.infer.reply import Reply
-from gabctl.infer.scoring import lacking_sizes, perplexity, score_documents, token_sizes, with_start
+from gabctl.infer.scoring import perplexity, score_documents, token_sizes, with_start
 from gabctl.infer.settings import PARALLEL, settings_for
 from gabctl.ops import Device, Dtype, use_device
 from gabctl.tokenizer import ROLES, Chat, Message
@@ -66,7 +66,7 @@ class Model:
         documents = (with_start(vocabulary, Document(vocabulary.encode(one), None)) for one in texts)
         score = score_documents(self.loaded.transformer, documents, token_sizes(vocabulary, markers=True))
         lacking = sum((vocabulary.lacking(one.encode()) for one in texts), Counter[str]())
-        loss, bits = score.charged(*lacking_sizes(lacking))
+        loss, bits = score.charged(lacking)
         if not loss.counts.any():
             raise InputError("there is nothing to score. Give a text of two tokens at least.")
         return TextScore(loss.value, perplexity(loss.value), bits.value, int(loss.counts.sum()))

@@ -30,12 +30,13 @@ class Score(NamedTuple):
     loss: Ratio
     bits_per_byte: Ratio
 
-    def charged(self, characters: int, size: int) -> "Score":
-        """With the cost of spelling out what the vocabulary lacks: so many characters, of `size` bytes in all."""
+    def charged(self, lacking: Counter[str]) -> "Score":
+        """With the cost of spelling out the characters that the vocabulary lacks, at 8 bits a byte."""
+        size = sum(len(character.encode()) * count for character, count in lacking.items())
         tokens = self.loss.counts
         share = tokens / max(tokens.sum(), 1)
         nats = self.loss.amounts + share * size * math.log(256)
-        return _score(nats, tokens, self.bits_per_byte.counts + share * (size - characters))
+        return _score(nats, tokens, self.bits_per_byte.counts + share * (size - lacking.total()))
 
 
 class Comparison(NamedTuple):
@@ -53,11 +54,6 @@ def perplexity(loss: float) -> float:
     return math.inf if loss > 700 else math.exp(loss)
 
 
-def lacking_sizes(lacking: Counter[str]) -> tuple[int, int]:
-    """The arguments of `Score.charged`, from the counts of `Vocabulary.lacking`."""
-    return lacking.total(), sum(len(character.encode()) * count for character, count in lacking.items())
-
-
 def held_out(shards: Shards) -> Iterator[Document]:
     """A shard folder's held-out split, as training reads it: conversations one by one, text as one stream."""
     if shards.chat:
@@ -69,9 +65,9 @@ def held_out(shards: Shards) -> Iterator[Document]:
 
 def with_start(vocabulary: Vocabulary, document: Document) -> Document:
     """A text's ids behind those that the model expects a document to start with."""
-    if isinstance(document, Continuation) or document.scored is not None:
+    if isinstance(document, Continuation) or document.scored is not None or not vocabulary.start_ids:
         return document
-    return Document(np.concatenate([np.array(vocabulary.start_ids, np.int32), document.ids]), None)
+    return Document(np.array(vocabulary.with_start(document.ids.tolist()), np.int32), None)
 
 
 def token_sizes(vocabulary: Vocabulary, *, markers: bool) -> np.ndarray:

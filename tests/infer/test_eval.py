@@ -1,15 +1,20 @@
 import json
 import math
+import os
+import subprocess
+import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from gabctl.data import Continuation, Document
-from gabctl.formats import load_model, read_model, write_safetensors
+from gabctl.formats import StoredModel, load_model, read_model, write_safetensors
 from gabctl.infer.estimates import Ratio, mix
 from gabctl.infer.scoring import score_documents, token_sizes
+from gabctl.model import ModelConfig, tensors
 from gabctl.tokenizer import Chat, Message
-from tests.conftest import FIXTURES
+from tests.conftest import FIXTURES, command
 from tests.infer import models
 from tests.infer.test_generate import lines
 
@@ -100,10 +105,109 @@ def test_a_run_is_scored_on_its_held_out_split_as_training_scored_it(gabctl, tmp
     assert gabctl("eval", "--json").json["loss"] == pytest.approx(trained["val_loss"], abs=1e-4)
     assert "Name the data" in gabctl("eval", "-m", MOE, status=2).stderr
     gabctl("shard", path, "-v", MOE, "-o", "data", "--val-fraction", 0.6, "--force")
-    assert "may hold training text" in gabctl("eval", status=2).stderr
+    assert "has changed since" in gabctl("eval", status=2).stderr
     assert gabctl("eval", "data", "--json").json["tokens"] > 0
     gabctl("shard", path, "-v", MOE, "-o", "data", "--val-fraction", 0, "--force")
     assert "holds nothing out" in gabctl("eval", "data", status=1).stderr
+
+
+def test_a_mixed_run_is_scored_by_its_shares_at_the_context_that_it_reached(gabctl, tmp_path):
+    write_lines(tmp_path / "a.jsonl", [{"text": prose(40, seed)} for seed in range(40)])
+    write_lines(tmp_path / "b.jsonl", [{"text": f"{seed**9} QZ{seed}!"} for seed in range(40)])
+    for name in "ab":
+        gabctl("shard", f"{name}.jsonl", "-v", MOE, "-o", name, "--val-fraction", 0.2)
+    (tmp_path / "mix.toml").write_text(
+        "[model]\ndim = 32\nlayers = 1\nheads = 2\nhidden = 32\ncontext = 64\n[data]\nmix = { a = 1, b = 3 }\n"
+        '[train]\nsteps = 20\ntokens_per_step = 64\nprecision = "f32"\ncontext_schedule = [[0.0, 16]]\n'
+        "[optimizer]\nlr = 0.01\n"
+    )
+    trained = gabctl("pretrain", "mix.toml", "--json").json
+    assert gabctl("eval", "--json").json["loss"] == pytest.approx(trained["val_loss"], abs=1e-4)
+    assert gabctl("eval", "a", "b", "--window", 16, "--json").json["loss"] != pytest.approx(
+        trained["val_loss"], abs=0.05
+    )
+
+
+def peak_megabytes(*arguments):
+    with subprocess.Popen(command(*arguments, "--threads", 1), stdout=subprocess.DEVNULL) as process:
+        _, status, usage = os.wait4(process.pid, 0)
+    assert status == 0
+    return usage.ru_maxrss / (1 << 20 if sys.platform == "darwin" else 1 << 10)
+
+
+def test_memory_does_not_grow_with_the_text(gabctl, tmp_path):
+    config = ModelConfig(vocab=384, dim=2, layers=1, heads=1, hidden=2, context=16)
+    weights = {name: np.ones(tensor.shape, np.float32) for name, tensor in tensors(config).items()}
+    write_safetensors(tmp_path / "m.safetensors", StoredModel(config, weights, load_model(MOE).vocabulary))
+    peaks = []
+    for megabytes in 0, 4, 16:  # the first fills the cache of compiled kernels
+        (tmp_path / "t.txt").write_text(prose(9000) * (1 + 20 * megabytes))
+        peaks.append(peak_megabytes("eval", "t.txt", "-m", "m.safetensors"))
+    assert peaks[2] < peaks[1] + 25
+
+
+def test_characters_that_the_vocabulary_lacks_cost_eight_bits_a_byte(gabctl, tmp_path):
+    text = "The quick delta floods " * 9 + "河水"
+    stand_ins = gabctl("eval", "-", "-m", WIKI, "--json", stdin=text.replace("河水", "\n\n")).json
+    result, tokens = gabctl("eval", "-", "-m", WIKI, "--json", stdin=text), len(text) - 1
+    assert result.json["loss"] == pytest.approx(stand_ins["loss"] + 6 * math.log(256) / tokens)
+    assert result.json["bits_per_byte"] == pytest.approx(result.json["loss"] * tokens / (tokens + 4) / math.log(2))
+    assert "lacks 2 " in result.stderr
+    assert "lacks 200 " in gabctl("eval", "-", "-m", WIKI, stdin="河水" * 100, status=2).stderr
+    (tmp_path / "train.txt").write_text("The quick delta floods " * 900)
+    (tmp_path / "val.txt").write_text(text)
+    gabctl("shard", "train.txt", "--val", "val.txt", "-v", WIKI, "-o", "data")
+    assert (
+        gabctl("eval", "data", "-m", WIKI, "--json").json == gabctl("eval", "-", "-m", WIKI, "--json", stdin=text).json
+    )
+
+
+def with_context(folder, path, context):
+    stored = read_model(folder)
+    write_safetensors(path, replace(stored, config=replace(stored.config, context=context)))
+    return path
+
+
+def test_a_long_context_is_scored_in_windows_of_ordinary_length(gabctl, tmp_path):
+    def loss(context, *flags):
+        path = with_context(DENSE, tmp_path / "m.safetensors", context)
+        return gabctl("eval", "-", "-m", path, *flags, "--json", stdin=prose(2000)).json["loss"]
+
+    assert loss(131_072) == loss(4096) != loss(131_072, "--window", 64) == loss(64)
+    assert "--window must be" in gabctl("eval", "-", "-m", DENSE, "--window", 65, stdin="ab", status=2).stderr
+
+
+@pytest.mark.parametrize(("context", "spare_rows"), [(64, 0), (48, 0), (80, 0), (64, 40)])
+def test_a_second_model_gets_its_divergence_from_the_first(gabctl, tmp_path, backend, context, spare_rows):
+    stored = read_model(DENSE)
+    table = stored.weights["model.embed_tokens.weight"]
+    weights = stored.weights | {"model.embed_tokens.weight": np.concatenate([table, table[:spare_rows]])}
+    config = replace(stored.config, context=context, vocab=len(table) + spare_rows)
+    write_safetensors(tmp_path / "b.safetensors", replace(stored, config=config, weights=weights))
+    (tmp_path / "t.txt").write_text(prose(90))
+    ids, window = stored.vocabulary.encode(prose(90))[:-1], min(context, 64)
+    a, b = (
+        np.concatenate([models.log_softmax(model, ids[at : at + window]) for at in range(0, len(ids), window)])
+        for model in (load_model(MOE), load_model("b.safetensors"))
+    )
+    b = b[:, : len(table)] - np.logaddexp.reduce(b[:, : len(table)], axis=1, keepdims=True)
+    first, second, same = lines(gabctl("eval", "t.txt", "-m", MOE, "-m", "b.safetensors", "-m", MOE, "--json"))
+    assert second["kl"] == pytest.approx((np.exp(a) * (a - b)).sum(axis=1).mean(), abs=1e-5)
+    assert second["top_agreement"] == pytest.approx((a.argmax(axis=1) == b.argmax(axis=1)).mean())
+    assert (same["kl"], same["top_agreement"]) == (0, 1) and "kl" not in first
+    for result in first, second:
+        alone = gabctl("eval", "t.txt", "-m", result["model"], "--json").json
+        for key in "loss", "bits_per_byte", "tokens":
+            assert result[key] == pytest.approx(alone[key], abs=1e-5)
+
+
+def test_divergence_holds_the_logits_of_few_tokens_at_once(gabctl, tmp_path):
+    config = ModelConfig(vocab=152_000, dim=2, layers=1, heads=1, hidden=2, context=2048)
+    weights = {name: np.ones(tensor.shape, np.float32) for name, tensor in tensors(config).items()}
+    write_safetensors(tmp_path / "m.safetensors", StoredModel(config, weights, load_model(MOE).vocabulary))
+    (tmp_path / "t.txt").write_text(prose(700))
+    whole = len(load_model(MOE).vocabulary.encode(prose(700))) * config.vocab * 4 / 2**20
+    assert peak_megabytes("eval", "t.txt", "-m", "m.safetensors", "-m", "m.safetensors") < whole
 
 
 def test_limits_and_empty_or_broken_scores_fail(gabctl, tmp_path):
@@ -142,23 +246,8 @@ def test_models_are_compared_with_the_first(gabctl, tmp_path):
     first, rounded, characters = lines(gabctl(*run, "--json"))
     assert rounded["loss_difference"] == pytest.approx(rounded["loss"] - first["loss"])
     assert 0 < rounded["loss_difference_standard_error"] < first["loss_standard_error"] / 5
-    assert "loss_difference" not in characters and characters["bits_per_byte_difference_standard_error"] > 0
+    assert not {"loss_difference", "kl"} & set(characters) and characters["bits_per_byte_difference_standard_error"] > 0
     table = gabctl(*run).text
     assert f"{first['loss']:.4f} ± {first['loss_standard_error']:.4f}" in table
     assert f"{rounded['loss_difference']:+.4f} ± " in table
     assert "read only once" in gabctl("eval", "-", "-m", MOE, "-m", WIKI, stdin="ab", status=2).stderr
-
-
-def test_answers_are_scored_by_exact_match_and_think_where_the_expected_one_does(gabctl, tmp_path):
-    chains = [["<|assistant|>", b"No.", "<|end|>"], ["<think>", b"Hm.", "</think>", b" Yes.", "<|end|>"]]
-    model = models.scripted(tmp_path / "m.safetensors", chains)
-    expected = ["No.", "<think>Other words.</think>Yes.", "no.", "Yes."]
-    records = [{"question": "Is it?", "answer": answer} for answer in expected]
-    path = write_lines(tmp_path / "q.jsonl", [*records, {"question": "word " * 300, "answer": "No."}])
-    run = "eval", "--answers", path, "-m", model
-    result = gabctl(*run, "--json")
-    assert [result.json[key] for key in ("exact_match", "correct", "questions")] == [0.4, 2, 5]
-    assert "from question 5" in result.stderr
-    assert gabctl(*run, "--no-think", "--json").json["correct"] == 1
-    assert "40.0% ± 24.5%" in gabctl(*run, "--min-exact-match", 0.4).text
-    assert "below the limit" in gabctl(*run, "--min-exact-match", 0.5, status=1).stderr

@@ -37,7 +37,9 @@ def test_generate_gives_the_commands_texts(gabctl):
     assert model.generate("Two", seed=1) == printed[1]["text"]
 
 
-@pytest.mark.parametrize(("folder", "text"), [(MOE, "The quick delta floods. " * 20), (WIKI, "The 河 floods.")])
+@pytest.mark.parametrize(
+    ("folder", "text"), [(MOE, "The quick delta floods. " * 20), (WIKI, "The quick delta floods. " * 9 + "河")]
+)
 def test_score_gives_the_commands_figures(gabctl, folder, text):
     printed, score = gabctl("eval", "-", "-m", folder, "--json", stdin=text).json, package.load(folder).score(text)
     assert score._asdict() == pytest.approx({name: printed[name] for name in score._fields})

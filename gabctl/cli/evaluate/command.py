@@ -1,30 +1,30 @@
 """`gabctl eval`"""
 
 import shlex
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from gabctl.cli import output
-from gabctl.cli.options import DeviceOption, DtypeOption, JsonFlag, QuietFlag, ThreadsOption
+from gabctl.cli.options import DeviceOption, DtypeOption, ForceFlag, JsonFlag, QuietFlag, ThreadsOption
 from gabctl.cli.options.corpus import corpus_flags
 from gabctl.cli.options.model import choose_model
 from gabctl.cli.options.sampling import FLAGS
 from gabctl.errors import InputError
-from gabctl.infer.settings import DEFAULTS, PARALLEL
+from gabctl.files import check_output
+from gabctl.infer.answers.matching import Match
+from gabctl.infer.settings import DEFAULTS
 
 if TYPE_CHECKING:
     from gabctl.data import Reading
-    from gabctl.formats import LoadedModel
-    from gabctl.infer.estimates import Ratio
-    from gabctl.tokenizer import Message
 
 EXAMPLES = {
     "eval": "gabctl eval notes.txt -m runs/mini --max-bits-per-byte 2.2\n"
     "gabctl eval -m runs/mini -m runs/fast\n"
-    "gabctl eval --answers questions.jsonl -m runs/chat"
+    "gabctl eval --answers questions.jsonl -m runs/chat --examples answers.jsonl"
 }
 
 
@@ -39,11 +39,23 @@ def evaluate(
         typer.Option("--model", "-m", metavar="MODEL", help="A model. Repeat it to compare others with the first."),
     ] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Read conversations, and score only the replies.")] = False,
+    window: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, help="Tokens that the model sees at once. Default: its context, up to 4,096."),
+    ] = None,
     stride: Annotated[
-        int | None, typer.Option(min=1, help="Tokens from one window to the next. Default: the model's context.")
+        int | None, typer.Option(metavar="N", min=1, help="Tokens from one window to the next. Default: the window.")
     ] = None,
     answers: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Conversations whose last reply the model must give exactly.")
+        str | None,
+        typer.Option(metavar="FILE", help="Questions or conversations whose last reply the model must give."),
+    ] = None,
+    match: Annotated[
+        Match | None,
+        typer.Option(help="When an answer is right. Default: exact, with a second score for numbers or JSON."),
+    ] = None,
+    examples: Annotated[
+        Path | None, typer.Option(metavar="OUT.jsonl", help="Write every question with its answer and its mark.")
     ] = None,
     think: Annotated[
         bool | None, typer.Option(help="Think before each of --answers. Default: where the expected one has a trace.")
@@ -59,67 +71,55 @@ def evaluate(
     dtype: DtypeOption = None,
     device: DeviceOption = "auto",
     threads: ThreadsOption = None,
+    force: ForceFlag = False,
     as_json: JsonFlag = False,
     quiet: QuietFlag = False,
 ) -> None:
     """Measure a model's loss on held-out text, or its answers to questions.
 
-    Every score has a standard error. With several models, each one's paired difference from the first has one too.
+    Every score has a standard error. With several models, each one's paired difference from the first has one too,
+    and on DATA each has its KL divergence from the first.
     """
     from gabctl import ops
-    from gabctl.cli.evaluate.report import check_limits, figures_of, print_table
-    from gabctl.cli.evaluate.text import data_of_run, score_text
-    from gabctl.data import read_conversations
-    from gabctl.formats import load_model
-    from gabctl.runs.folder import Run
+    from gabctl.cli.evaluate.comparing import measure_models
+    from gabctl.cli.evaluate.questions import Quiz, write_examples
+    from gabctl.cli.evaluate.report import check_limits, print_results
+    from gabctl.cli.evaluate.text import Text
+    from gabctl.cli.evaluate.training_data import held_out_by_run
 
-    if min_exact_match is not None and not answers:
-        raise InputError("--min-exact-match has nothing to check. Add --answers FILE.")
-    for source in data or ():
-        if source.lower().endswith((".safetensors", ".weights")) or (Run(Path(source)).exists() and not models):
-            raise InputError(f"{source} is a model, not data. Name it with -m: gabctl eval -m {shlex.quote(source)}")
-    names: list[str | None] = [*models] if models else [None]
-    paths = [choose_model(name) for name in names]
-    if not data and (not answers or max_loss is not None or max_bits_per_byte is not None):
-        data = data_of_run(paths[0])
-    if len(paths) > 1 and any(source == "-" or Path(source).is_fifo() for source in data or ()):
-        raise InputError("a pipe can be read only once, and there are several models. Save the data to a file.")
-    reading = replace(reading, chat=chat)
-    questions = list(read_conversations([answers], reading)) if answers else []
+    for flag, value in ("--min-exact-match", min_exact_match), ("--match", match), ("--examples", examples):
+        if value is not None and not answers:
+            raise InputError(f"{flag} has no answers to go with. Add --answers FILE.")
+    _check_data(data or [], models or [])
+    named = [(name, choose_model(name)) for name in models] if models else [(str(path := choose_model(None)), path)]
+    if examples:
+        inputs = [*map(Path, [answers or "", *(data or ())]), *(file for _, file in named)]
+        check_output(examples, force=force, inputs=inputs)
+    scores_text = data or not answers or max_loss is not None or max_bits_per_byte is not None
+    quiz = Quiz(answers, reading, match, max_tokens, think) if answers else None
     ops.use_device(device)
+    text = None
+    if scores_text:
+        text = Text(data or held_out_by_run(named[0][1]), replace(reading, chat=chat), window, stride)
+    with text or nullcontext():
+        results, marks = measure_models(named, dtype, text, quiz)
 
-    results: list[dict[str, Any]] = []
-    first: dict[str, Ratio] = {}
-    first_vocabulary = ""
-    for name, path in zip(names, paths, strict=True):
-        model = load_model(path, dtype)
-        ratios = score_text(model, data, reading, stride) if data else {}
-        if answers:
-            ratios["exact_match"] = _score_answers(model, questions, max_tokens, think)
-        if results and model.vocabulary.fingerprint != first_vocabulary:
-            comparable = {key: ratio for key, ratio in first.items() if key != "loss"}  # its tokens are other tokens
-        else:
-            comparable = first
-        results.append({"model": name or str(path)} | figures_of(ratios, comparable))
-        if len(results) == 1:
-            first, first_vocabulary = ratios, model.vocabulary.fingerprint
-        if as_json:
-            output.print_json(results[-1])
-        del model
-    if not as_json:
-        print_table(results)
+    if examples:
+        write_examples(examples, [(name, marked) for (name, _), marked in zip(named, marks, strict=True)])
+    if as_json:
+        for result in results:
+            output.print_json(result)
+    else:
+        print_results(results)
     for result in results:
         check_limits(result, {"loss": max_loss, "bits_per_byte": max_bits_per_byte, "exact_match": min_exact_match})
 
 
-def _score_answers(
-    model: "LoadedModel", questions: list[list["Message"]], max_tokens: int, think: bool | None
-) -> "Ratio":
-    from gabctl.infer.answers import score_answers
-    from gabctl.infer.conversation import require_chat
-    from gabctl.infer.engine import Engine
+def _check_data(data: list[str], models: list[str]) -> None:
+    from gabctl.runs.folder import Run
 
-    require_chat(model.vocabulary, model.path, "Leave out --answers.")
-    engine = Engine(model.transformer, model.vocabulary, PARALLEL)
-    with output.progress("Answering", len(questions), "questions") as advance:
-        return score_answers(engine, questions, max_tokens, think=think, advance=advance)
+    for source in data:
+        if source.lower().endswith((".safetensors", ".weights")) or (Run(Path(source)).exists() and not models):
+            raise InputError(f"{source} is a model, not data. Name it with -m: gabctl eval -m {shlex.quote(source)}")
+        if len(models) > 1 and (source == "-" or Path(source).is_fifo()):
+            raise InputError("a pipe can be read only once, and there are several models. Save the data to a file.")

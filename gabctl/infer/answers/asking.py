@@ -1,0 +1,66 @@
+"""Asking a model many questions, each on its own."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from gabctl.infer.conversation import TooLongError
+from gabctl.infer.engine import Engine
+from gabctl.infer.one_shot import last_question, reply_to
+from gabctl.infer.reply import Reply
+from gabctl.infer.settings import Settings
+from gabctl.tokenizer import Chat, Message, read_trace
+
+
+class Question(NamedTuple):
+    chat: Chat  # up to the reply
+    expected: Message
+
+    @classmethod
+    def of(cls, chat: Chat) -> "Question":
+        """A conversation's last reply, and all that comes before it. A reply marked as context is never the one."""
+        last = max(i for i, message in enumerate(chat.messages) if message.role == "assistant" and message.scored)
+        return cls(Chat(chat.messages[:last], chat.tools), read_trace(chat.messages[last]))
+
+    @property
+    def text(self) -> str:
+        return last_question(self.chat)
+
+
+class Answer(NamedTuple):
+    question: str
+    expected: str
+    text: str | None  # None if the question was too long to ask
+    thinking: str | None = None
+    cut_off: bool = False
+
+
+def answer_all(
+    engine: Engine,
+    questions: Sequence[Question],
+    max_tokens: int,
+    *,
+    think: bool | None = None,
+    advance: Callable[[float], None] = lambda questions: None,
+) -> list[Answer]:
+    """Greedy answers. Unless `think` decides for all, a model that can thinks where the expected reply has a trace."""
+    settings, traces = Settings(temperature=0, max_tokens=max_tokens), engine.vocabulary.template.trace is not None
+    answers = [Answer(question.text, question.expected.content.strip(), None) for question in questions]
+    asked: dict[Reply, int] = {}
+
+    def replies() -> Iterator[Reply]:
+        # In this order, questions that start alike follow each other, and what they share is read once.
+        for index in sorted(range(len(questions)), key=lambda i: [m.content for m in questions[i].chat.messages]):
+            chat, expected = questions[index]
+            thinks = traces and expected.thinking is not None if think is None else think
+            with suppress(TooLongError):
+                asked[reply := reply_to(engine, chat, settings, think=thinks)] = index
+                yield reply
+
+    for reply in engine.finish_all(replies()):
+        index = asked.pop(reply)
+        answers[index] = answers[index]._replace(
+            text=reply.text.strip(), thinking=reply.thinking, cut_off=reply.finish == "length"
+        )
+        advance(1)
+    return answers
