@@ -1,14 +1,18 @@
 """Real model files whose replies the tests know."""
 
+import json
 from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
+from safetensors.numpy import save_file
 
 from gabctl.formats import StoredModel, read_model, write_safetensors
 from gabctl.model import ModelConfig, tensors
+from gabctl.model.families import preset
 from gabctl.tokenizer import BytePairs, read_vocabulary
 from tests.conftest import FIXTURES
+from tests.tokenizer.open_models import write_tokenizer
 
 TRACE = [b"Let me", b" see."]
 # The emoji is split over three tokens.
@@ -67,9 +71,26 @@ def chaotic(path, context):
     return path
 
 
+def open_model(folder, kind, *, context=256, spare_rows=0, **generation):
+    """A random Llama as its makers would publish it, with one of the tests' tokenizers."""
+    size = read_vocabulary(write_tokenizer(folder, kind) / "tokenizer.json").size + spare_rows
+    config = preset("llama", vocab=size, dim=64, layers=2, heads=4, kv_heads=2, hidden=32, context=context)
+    random = np.random.default_rng(0)
+    weights = {
+        name: random.normal(t.role == "gain", 0.3, t.shape).astype(np.float32) for name, t in tensors(config).items()
+    }
+    weights["lm_head.weight"][size - spare_rows :] *= 20
+    save_file(weights, folder / "model.safetensors")
+    shape = {"vocab_size": size, "hidden_size": 64, "intermediate_size": 32, "max_position_embeddings": context}
+    shape |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
+    (folder / "config.json").write_text(json.dumps({"model_type": "llama", "tie_word_embeddings": False} | shape))
+    (folder / "generation_config.json").write_text(json.dumps(generation))
+    return folder
+
+
 def uncached(model, prompt, count):
     """Greedy ids from a whole forward pass for each, without the engine."""
-    ids, ends = list(prompt), {model.vocabulary.marker("<|end|>"), model.vocabulary.marker("<|endoftext|>")}
+    ids, ends = list(prompt), model.vocabulary.stop_ids
     for _ in range(count):
         token = int(np.asarray(model.transformer.logits(ids))[-1].argmax())
         if token in ends:
