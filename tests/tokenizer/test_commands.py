@@ -68,7 +68,7 @@ def test_train_bpe_writes_the_published_format_and_keeps_an_existing_file(gabctl
     merges = [list(pair) for pair in literal.train([STORY], 330, reserved)]
     expected = {"reserved": sorted(reserved, key=len, reverse=True), "merges": merges}
     assert json.loads(Path("vocab.json").read_text()) == expected
-    assert "--force" in gabctl(*arguments, stdin=STORY, status=2).stderr
+    assert "--force" in gabctl(*arguments, stdin=STORY + " zebra" * 9, status=2).stderr
     assert "from 305" in gabctl("train-bpe", "-", "-o", "small.json", "--vocab-size", 300, status=2).stderr
 
 
