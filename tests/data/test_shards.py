@@ -8,7 +8,7 @@ import pytest
 from gabctl.data import describe_shards, open_shards
 from gabctl.data.corpus import pipeline
 from gabctl.data.corpus.readers import buffer
-from gabctl.data.shards import writer
+from gabctl.data.shards import holdout, writer
 from gabctl.errors import InputError
 from gabctl.tokenizer import read_vocabulary
 from tests.conftest import FIXTURES
@@ -147,3 +147,34 @@ def test_newer_or_damaged_shards_and_another_vocabulary_are_refused(tmp_path):
     (folder / "manifest.json").write_text(json.dumps({"format": "gabctl-shards", "version": 2}))
     with pytest.raises(InputError, match="version 2"):
         open_shards(folder)
+
+
+def questions(count):
+    return json_lines({"question": f"What is {n} + 1?", "answer": str(n + 1)} for n in range(count))
+
+
+@pytest.mark.parametrize(("count", "held_out"), [(9, 1), (300, 30), (5000, 200)])
+def test_enough_conversations_are_held_out_to_judge_by(gabctl, count, held_out):
+    made = shard(gabctl, "-", "--chat", stdin=questions(count))
+    assert (len(made.train), len(made.val), made.manifest.val_documents) == (count - held_out, held_out, held_out)
+
+
+def test_many_conversations_hold_out_the_usual_fraction_and_long_ones_enough(gabctl, monkeypatch, small_files):
+    Path("a.jsonl").write_text(questions(3000))
+    monkeypatch.setattr(holdout, "_LOOK_AHEAD_BYTES", 10_000)
+    assert 150 < len(shard(gabctl, "a.jsonl", "--chat").val) < 250
+    monkeypatch.setattr(holdout, "_ENOUGH_CONVERSATIONS", 2)
+    usual = shard(gabctl, "a.jsonl", "--chat", "--val-fraction", 0.01).fingerprint
+    assert shard(gabctl, "a.jsonl", "--chat").fingerprint == usual
+
+
+def test_a_document_counts_once_however_many_of_its_sections_are_held_out(gabctl, small_files):
+    documents = write_documents("a.jsonl", [prose(seed, 20_000) for seed in range(3)])
+    made = shard(gabctl, documents, "--val-fraction", 0.5)
+    assert len(made.val) > made.manifest.val_documents == 3
+
+
+@pytest.mark.parametrize("out", ["loop", "loop/x"])
+def test_an_output_that_is_a_link_to_itself_is_refused(gabctl, out):
+    Path("loop").symlink_to("loop")
+    assert "Check the link" in shard(gabctl, "-", stdin="text", out=out, status=2).stderr

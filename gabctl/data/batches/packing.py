@@ -10,7 +10,7 @@ from gabctl.data.shards.folder import Split
 _OPEN_ROWS = 64  # how many rows wait for a conversation that fits them; more saves little padding
 _LENGTH_STEP = 128  # a GPU's fused attention wants multiples of it
 _SAMPLED = 2048
-_LITTLE_PADDING = 0.06
+_LITTLE_PADDING = 0.1
 
 
 def _fitting_length(scored: np.ndarray, most: int) -> int:

@@ -43,13 +43,20 @@ class Search:
         real = folder.resolve()
         # A link upwards would bring in everything around the corpus.
         above = real in (self._real_root, *self._real_root.parents) or folder.parent.resolve().is_relative_to(real)
-        if above or real in seen:
+        if above or real in seen or self._is_walked_anyway(folder, real):
             return False
         if reason := _why_not_enter(folder):
             self.passed_over[folder] = reason
             return False
         seen.add(real)
         return True
+
+    def _is_walked_anyway(self, folder: Path, real: Path) -> bool:
+        """A folder's own name can say that it is a test split, so it goes before that of a link to it."""
+        if not (self._pattern in ((), ("**",), ("**", "*")) and folder.is_symlink()):
+            return False
+        inside = [parent for parent in (real, *real.parents) if self._real_root in parent.parents]
+        return bool(inside) and not any(map(_why_not_enter, inside))
 
     def _walk(self, folder: Path) -> Iterator[Path]:
         for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
