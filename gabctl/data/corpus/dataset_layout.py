@@ -12,7 +12,7 @@ from pathlib import Path
 
 import msgspec
 
-from gabctl.data.corpus.readers import format_of, suffix_of
+from gabctl.data.corpus.readers import format_of
 from gabctl.errors import InputError
 
 TRAIN, HELD_OUT = "training", "test or validation"
@@ -34,7 +34,8 @@ class _SavedState(msgspec.Struct):
 
 def split_word(name: str) -> str | None:
     """The word of a name that may stand for a split. One for training outweighs the others, as in `train_val`."""
-    return min(_WORD.findall(name.lower()), key=lambda word: not word.startswith("train"), default=None)
+    words = _WORD.findall(name.lower())
+    return min(words, key=lambda word: not word.startswith("train")) if words else None
 
 
 def _shape(name: str) -> str:
@@ -44,11 +45,9 @@ def _shape(name: str) -> str:
 
 def _kind(name: str) -> str | None:
     known = format_of(name)
-    if _CARD.fullmatch(name) or _SETTINGS.fullmatch(name) or name.startswith("."):
+    if known is None or _CARD.fullmatch(name) or _SETTINGS.fullmatch(name) or name.startswith("."):
         return None
-    if known is None or suffix_of(name) in (".txt", ".text"):
-        return known and _PLAIN
-    return _RECORDS if known.records else _CODE if known.name == _CODE else _PROSE
+    return _RECORDS if known.records else _CODE if known.name == _CODE else _PLAIN if ".txt" in name.lower() else _PROSE
 
 
 def _saved_files(folder: Path) -> set[str] | None:
@@ -70,7 +69,8 @@ class Layout:
         # For each folder, the kinds of file that each of its entries is or holds.
         self._entries: dict[tuple[str, ...], dict[str, set[str | None]]] = defaultdict(lambda: defaultdict(set))
         for file in files:
-            parts, kind = file.parts, _kind(file.name)
+            parts = file.parts
+            kind = _kind(parts[-1])
             for depth in reversed(range(len(parts))):
                 kinds = self._entries[parts[:depth]][parts[depth]]
                 if kind in kinds:

@@ -113,50 +113,58 @@ class _Choice:
         return not (self._names_split(found) or self._names_split(found._replace(root=None)))
 
     def objection(self, found: _Found) -> str | None:
-        path, reading = found.path, self._reading
+        path, name, reading = found.path, found.path.name, self._reading
         if found.root and (self._excluded(found) or (reading.include and not self._included(found))):
             return "by --include or --exclude"
-        if path.name in reading.include:
+        if name in reading.include:
             return None
         if found.root is None:  # a shell's `dataset/*` names the card too
             return self._layout.companion(path) if self._layout.has_splits else None
-        if path.name.startswith(".") and not found.picked:
+        if name.startswith(".") and not found.picked:
             return "hidden"
-        known = format_of(path.name)
+        known = format_of(name)
         usual = known and (known.conversations or not reading.chat)
         if not (usual or found.picked or self._names_file(found._replace(root=path.parent))):
-            return suffix_of(path.name) or "without a suffix"
+            return suffix_of(name) or "without a suffix"
         return self._layout.companion(path)
 
 
-def _identity(path: Path) -> object:
-    status = path.stat()
-    return (status.st_dev, status.st_ino) if status.st_ino else path.resolve()
+def _source(found: _Found) -> Source | None:
+    """None for a broken link or a device, unless it was named."""
+    if found.root is None:
+        return Source("stdin", None) if found.given == "-" else file_source(found.path)
+    try:
+        source = file_source(found.path, named=False)
+    except OSError:
+        if found.path.is_symlink():
+            return None
+        raise
+    return None if source.size is None else source
 
 
 def _select(arguments: Sequence[str | Path], reading: Reading, held_out: bool) -> tuple[list[Source], list[_LeftOut]]:
     passed_over: dict[Path, str] = {}
     found: dict[Path, _Found] = {}
     for entry in (entry for given in map(str, arguments) for entry in _expand(given, passed_over)):
-        if entry.path not in found or entry.root is None:
+        if entry.root is None:
             found[entry.path] = entry
+        else:
+            found.setdefault(entry.path, entry)
     choice, left_out = _Choice(list(found.values()), reading, held_out), []
     # By identity, so that no link brings such a file in under another name.
-    barred = {_identity(path) for path, entry in found.items() if choice.in_other_split(entry) and path.exists()}
+    barred = {source.identity for entry in filter(choice.in_other_split, found.values()) if (source := _source(entry))}
     sources: dict[object, Source] = {}
     for path, entry in found.items():
-        if entry.given == "-":
-            sources["-"] = Source("stdin", None)
-        elif reason := choice.objection(entry):
+        if reason := choice.objection(entry):
             left_out.append(_LeftOut(path, reason))
-        elif entry.root and not path.is_file():
+        elif (source := _source(entry)) is None:
             left_out.append(_LeftOut(path, "broken links or devices"))
-        elif (identity := _identity(path)) in barred:
+        elif source.identity in barred:
             left_out.append(_LeftOut(path, f"of a {choice.other_split} split"))
-        elif identity in sources:
+        elif source.identity in sources:
             left_out.append(_LeftOut(path, "already read under another name"))
         else:
-            sources[identity] = file_source(path, named=entry.root is None)
+            sources[source.identity] = source
     for folder, reason in passed_over.items():
         if files := sum(len(names) for _, _, names in os.walk(folder)):
             left_out.append(_LeftOut(folder, reason, files))

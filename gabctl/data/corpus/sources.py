@@ -8,10 +8,9 @@ import stat
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 _CODECS = {"gzip": re.compile(rb"\x1f\x8b"), "zstd": re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")}
@@ -22,23 +21,25 @@ class Unreadable(Exception):
     """The cause, as a sentence, of a file that cannot be read any further."""
 
 
-@dataclass(frozen=True)
-class Source:
+class Source(NamedTuple):
     name: str
     path: Path | None  # None is stdin
     size: int | None = None  # None for a pipe, which can be read only once
-    modified: int = 0
     named: bool = True  # given by its own name, not found in a folder or by a pattern
+    identity: object = None  # the same for all links to a file
+    changed: int = 0  # the time that any write moves, even one that puts the time of modification back
 
 
 def printable(path: Path) -> str:
-    return os.fsencode(path).decode(errors="replace")
+    name = str(path)
+    return name if name.isascii() else os.fsencode(name).decode(errors="replace")
 
 
-def file_source(path: Path, *, named: bool) -> Source:
+def file_source(path: Path, *, named: bool = True) -> Source:
     status = path.stat()
     size = status.st_size if stat.S_ISREG(status.st_mode) else None
-    return Source(printable(path), path, size, status.st_mtime_ns, named)
+    identity = (status.st_dev, status.st_ino) if status.st_ino else path.resolve()
+    return Source(printable(path), path, size, named, identity, status.st_ctime_ns)
 
 
 def stored_bytes(sources: Sequence[Source]) -> int | None:
@@ -53,6 +54,7 @@ class _Rewound(io.RawIOBase):
     def __init__(self, stream: Any) -> None:
         self._stream = stream
         self.head = self._unread = stream.read(_HEAD_BYTES)
+        self._ended = len(self.head) < _HEAD_BYTES
         self.position = 0
 
     def readable(self) -> bool:
@@ -60,7 +62,9 @@ class _Rewound(io.RawIOBase):
 
     def read(self, size: int = -1, /) -> bytes:
         data, self._unread = self._unread[:size], self._unread[size:]
-        data += self._stream.read(size - len(data))
+        if not self._ended and (wanted := size - len(data)):
+            more = self._stream.read(wanted)
+            data, self._ended = data + more, len(more) < wanted
         self.position += len(data)
         return data
 
@@ -112,10 +116,9 @@ class Stream:
             yield copy
 
 
-@contextmanager
-def open_source(source: Source) -> Iterator[IO[bytes]]:
-    with ExitStack() as stack:
-        yield stack.enter_context(source.path.open("rb")) if source.path else sys.stdin.buffer
+def open_source(source: Source) -> AbstractContextManager[IO[bytes]]:
+    # With its size given, the buffer costs no system calls to set up, which counts where files are many and small.
+    return source.path.open("rb", io.DEFAULT_BUFFER_SIZE) if source.path else nullcontext(sys.stdin.buffer)
 
 
 @contextmanager

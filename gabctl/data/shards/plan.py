@@ -1,8 +1,9 @@
 """What a shard folder is made from, and the key that tells whether a folder was made from just that."""
 
 import hashlib
+import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TypeAlias
@@ -12,7 +13,7 @@ from xxhash import xxh3_128
 
 from gabctl.data.corpus.readers import suffix_of
 from gabctl.data.corpus.records import Reading
-from gabctl.data.corpus.sources import Source, file_source, stored_bytes
+from gabctl.data.corpus.sources import Source, stored_bytes
 from gabctl.data.corpus.thread_pool import ThreadPool
 from gabctl.tokenizer import Vocabulary
 
@@ -21,7 +22,7 @@ ShowProgress: TypeAlias = Callable[[str, float | None, str], AbstractContextMana
 _Span: TypeAlias = tuple[Path, int, int]
 
 _SPAN_BYTES = 16 << 20
-_READ_BYTES = 256 << 10  # which stays in the processor's cache
+_READ_BYTES = 64 << 10  # which stays in the processor's cache
 
 
 def no_progress(title: str, total: float | None, unit: str) -> AbstractContextManager[Callable[[int], object]]:
@@ -43,13 +44,14 @@ def _span_groups(sources: Sequence[Source]) -> Iterator[list[_Span]]:
 
 
 def _digest(spans: list[_Span]) -> tuple[bytes, int]:
-    digest, buffer = xxh3_128(), memoryview(bytearray(_READ_BYTES))
-    for path, begin, left in spans:
-        with path.open("rb", buffering=0) as file:
-            file.seek(begin)
-            while left and (count := file.readinto(buffer[:left])):
-                digest.update(buffer[:count])
-                left -= count
+    digest = xxh3_128()
+    for path, begin, size in spans:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            for at in range(begin, begin + size, _READ_BYTES):
+                digest.update(os.pread(descriptor, min(_READ_BYTES, begin + size - at), at))
+        finally:
+            os.close(descriptor)
     return digest.digest(), sum(size for _, _, size in spans)
 
 
@@ -87,7 +89,6 @@ class ShardPlan:
 
     def is_untouched(self) -> bool:
         """Whether the files are still as they were when they were listed."""
-        return all(
-            source.path and source.path.exists() and file_source(source.path, named=source.named) == source
-            for source in self.all_sources
-        )
+        with suppress(OSError):
+            return all(file.path and file.path.stat().st_ctime_ns == file.changed for file in self.all_sources)
+        return False

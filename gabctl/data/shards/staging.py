@@ -8,6 +8,7 @@ from pathlib import Path
 
 import msgspec
 
+from gabctl.data.corpus.sources import file_source
 from gabctl.data.shards.manifest import MANIFEST, VOCABULARY, Manifest, is_shard_folder, staging_folder
 from gabctl.data.shards.plan import ShardPlan
 from gabctl.errors import InputError
@@ -30,10 +31,10 @@ def check_folder(folder: Path, plan: ShardPlan, force: bool) -> None:
         return
     if not folder.is_dir():
         raise InputError(f"{folder} is a file, and shards need a folder. Choose another output.")
-    inputs = {source.path.resolve() for source in plan.all_sources if source.path}
+    inputs = {source.identity for source in plan.all_sources}
     ours = is_shard_folder(folder) or (staging_folder(folder) / MANIFEST).exists()
     for path in _own_files(folder):
-        if path.resolve() in inputs:
+        if file_source(path).identity in inputs:
             raise InputError(f"{path} is also an input, and writing would destroy it. Choose another output.")
         if not ours and not (path.name == VOCABULARY and path.read_bytes() == plan.vocabulary.to_json().encode()):
             raise InputError(f"{path} is in the way, and is not from gabctl shard. Choose another output.")
