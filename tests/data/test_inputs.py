@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from gabctl.data import Reading, read_documents
-from tests.data.corpora import END_OF_TEXT, VOCABULARY, json_lines, prose, rows, shard, stream
+from gabctl.data import Continuation, Reading, read_documents
+from tests.data.corpora import END_OF_TEXT, VOCABULARY, json_lines, prose, rows, shard, stream, turns
 
 DOCUMENTS = [prose(seed, 20_000 if seed == 3 else 40) for seed in range(12)]
 RECORDS = [{"prompt": "not this", "text": text, "id": 1} for text in DOCUMENTS]
@@ -41,6 +41,9 @@ FORMS = {
     "crlf-inside.jsonl": json_lines({"text": text.replace("\n", "\r\n")} for text in DOCUMENTS).encode(),
     "lines.json": LINES,
     "array.jsonl": json.dumps(RECORDS, indent=1).encode(),
+    "indented.jsonl": "\n".join(json.dumps(record, indent=2) for record in RECORDS).encode(),
+    "commas.jsonl": ",\n".join(map(json.dumps, RECORDS)).encode(),
+    "hanging.jsonl": LINES.replace(b'"not this", ', b'"not this",\n  '),
     "a.json": json.dumps(RECORDS).encode(),
     "windows.json": windows(json.dumps(RECORDS, indent=2, ensure_ascii=False).encode() + b"\n"),
     "strings.json": json.dumps(DOCUMENTS).encode(),
@@ -62,7 +65,7 @@ def test_every_form_gives_the_same_rows_from_a_file_or_a_pipe(gabctl, name):
     assert shard(gabctl, "-", "--val-fraction", 0.3, stdin=FORMS[name]).fingerprint == clean.fingerprint
 
 
-@pytest.mark.parametrize("name", ["a.MD", "windows.JSONL", "windows.json"])
+@pytest.mark.parametrize("name", ["a.MD", "windows.JSONL", "windows.json", "indented.jsonl"])
 @pytest.mark.parametrize("size", [5, 1021, 40_000])
 def test_no_block_boundary_changes_the_rows(gabctl, monkeypatch, name, size):
     Path(name).write_bytes(FORMS[name])
@@ -98,14 +101,12 @@ def test_a_marker_is_a_marker_in_a_text_file_and_text_in_a_field(gabctl):
     assert rows(field.train) == [tuple(stream(["<|endoftext|>"]))]
 
 
-def test_documents_for_scoring_are_whole_with_nothing_added(tmp_path):
+def test_documents_for_scoring_have_nothing_added(tmp_path):
     (tmp_path / "a.txt").write_bytes(TEXT)
-    read = [document.ids.tolist() for document in read_documents([tmp_path / "a.txt"], VOCABULARY, Reading())]
+    read = []
+    for part in read_documents([tmp_path / "a.txt"], VOCABULARY, Reading()):
+        read.append((read.pop() if isinstance(part, Continuation) else []) + part.ids.tolist())
     assert read == [VOCABULARY.encode(text).tolist() for text in DOCUMENTS]
-
-
-def turns(*pairs, role="role", content="content"):
-    return [{role: who, content: what} for who, what in pairs]
 
 
 TRACED = "<think>2+2</think>4"
@@ -141,11 +142,46 @@ def test_every_form_of_conversation_gives_the_same_tokens(gabctl, name):
 
 
 def test_an_unknown_role_is_refused_until_it_is_mapped(gabctl):
-    chats = json_lines([CHATS["messages"], {"messages": turns(("tool", "7"), ("assistant", "Seven"))}])
-    assert 'stdin, line 2: the role "tool"' in shard(gabctl, "-", "--chat", stdin=chats, status=2).stderr
-    mapped = shard(gabctl, "-", "--chat", "--role", "tool=user", "--val-fraction", 0, stdin=chats)
+    chats = json_lines([CHATS["messages"], {"messages": turns(("client", "7"), ("assistant", "Seven"))}])
+    assert 'stdin, line 2: the role "client"' in shard(gabctl, "-", "--chat", stdin=chats, status=2).stderr
+    mapped = shard(gabctl, "-", "--chat", "--role", "client=user", "--val-fraction", 0, stdin=chats)
     assert VOCABULARY.decode(mapped.train[1].ids) == b"<|user|>7<|end|><|assistant|>Seven<|end|>"
     assert "--chat" in shard(gabctl, "-", stdin=chats, status=2).stderr
+
+
+PAGE = """<!DOCTYPE html><html><head><title>Tab</title><style>p {}</style></head><body>
+<script>let a = "<p>no</p>"</script><!-- no --><h1>Caf&eacute;  hours</h1>
+<p>We <b>o</b>pen <a href="x">at
+ 9</a>, <i>not</i> <i>8</i>.<br>
+Come&#33;<span hidden>no</span><p style="DISPLAY: none">no<ul><li>Tea</li>
+<li>Crème</ul><table><tr><th>Day<th> Hour <tr><td>Mon<td>9</table>
+<pre>if a &lt; b:
+    <b>go</b>()</pre>&lt;|endoftext|&gt;</body></html>"""
+PAGES = {
+    "a.html": PAGE.encode(),
+    "a.HTM": windows(PAGE.encode()),
+    "wide.html": PAGE.encode("utf-16"),
+    "latin.html": PAGE.replace("<head>", '<head><meta charset="windows-1252">').encode("cp1252"),
+    "no-suffix": PAGE.encode(),
+    "deep.html.gz": gzip.compress(PAGE.replace("<h1>", "<div>" * 3000 + "<h1>").encode()),
+}
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_a_web_page_is_its_visible_text(gabctl, name):
+    Path(name).write_bytes(PAGES[name])
+    text = (
+        "Café hours\n\nWe open at 9, not 8.\nCome!\n\nTea\nCrème\n\nDay\tHour\nMon\t9\n\n"
+        "if a < b:\n    go()\n\n<|endoftext|>"
+    )
+    assert rows(shard(gabctl, name, "--val-fraction", 0).train) == [tuple(stream([text]))]
+
+
+def test_source_code_is_one_document_in_which_markers_are_text(gabctl):
+    code = 'END = "<|endoftext|>"\n'
+    Path("a.py").write_text(code)
+    assert rows(shard(gabctl, "a.py", "--val-fraction", 0).train) == [tuple(stream([code]))]
+    assert "holds no conversations" in shard(gabctl, "a.py", "--chat", status=2).stderr
 
 
 GOOD = b'{"text": "fine"}\n'
@@ -166,6 +202,8 @@ BAD = {
     "broken.jsonl": (GOOD + b'\n{"text": "a\n' + GOOD, "line 3: the record is not valid JSON"),
     "deep.jsonl": (GOOD + b"[" * 100_000, "line 2: the record is nested too deeply"),
     "surrogate.jsonl": (b'{"text": "\\ud800"}', "line 1: the text is not valid Unicode"),
+    "latin.html": ("<p>café".encode("latin-1"), "not in the encoding that it declares"),
+    "cut-indented.jsonl": (b'{\n"text": "a"\n}\n{\n"text": "b"', "cut off or broken from line 4"),
     "fields.jsonl": (b'{"title": "a", "prose": "b"}', "the fields are: title, prose"),
     "null.parquet": (table_bytes([{"text": "a"}, {"text": None}]), 'row 2: "text" is null'),
 }

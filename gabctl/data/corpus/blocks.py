@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from gabctl.data.corpus.records import BadRecord, Reading, read_record, unix_lines
+from gabctl.data.corpus.records import BadRecord, Layout, LeftOut, Reading, read_record
 from gabctl.errors import InputError
 from gabctl.tokenizer import Chat, ChatTemplate, Vocabulary, chat_row
 from gabctl.tokenizer.texts import CLOSES, CONTINUES, LONGEST_WHOLE, MARKED, Texts, to_utf8
@@ -13,6 +13,10 @@ from gabctl.tokenizer.texts import CLOSES, CONTINUES, LONGEST_WHOLE, MARKED, Tex
 BLOCK_BYTES = 1 << 20
 LARGEST_RECORD = 64 << 20
 RECORD_FAULTS = BadRecord, InputError
+
+
+def unix_lines(text: bytes) -> bytes:
+    return text.replace(b"\r\n", b"\n") if b"\r" in text else text
 
 
 @dataclass
@@ -51,12 +55,18 @@ class Parsed:
         self.flags.append(CLOSES)
         self.prepared.append(prepared)
 
-    def add_record(self, record: Any) -> None:
-        found = read_record(record, self.reading)
-        if isinstance(found, str):
-            self.add(unix_lines(to_utf8(found)))
-        else:
+    def add_record(self, record: Any, layout: Layout | None = None) -> None:
+        try:
+            found = read_record(record, self.reading, layout)
+        except LeftOut as reason:
+            self.left_out[str(reason)] += 1
+            return
+        if not isinstance(found, str):
             self.add_chat(found)
+        elif (text := unix_lines(to_utf8(found))) and not text.isspace():
+            self.add(text)
+        else:
+            self.left_out["with no text"] += 1
 
     def rows(self) -> Texts:
         return Texts.of(self.texts, self.flags, self.prepared)

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, NamedTuple
 
+from gabctl.data.corpus.sources import Stream, Unreadable
+
 if TYPE_CHECKING:
     from gabctl.data.corpus.blocks import Block
     from gabctl.data.corpus.records import Reading
-    from gabctl.data.corpus.sources import Stream
 
 
 class Format(NamedTuple):
@@ -22,12 +23,30 @@ class Format(NamedTuple):
 
 
 _JSON = rb'(\xef\xbb\xbf)?\s*((\[\s*)?\{\s*"(\\.|[^"\\\n])*"\s*:|\[\s*"(\\.|[^"\\\n])*"\s*,)'
+_HTML = rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype html|html[\s>])"
+_PROSE = (
+    ".txt .text .md .markdown .mdx .qmd .rmd .rst .org .tex .adoc .asciidoc .textile .wiki .pod .srt .vtt .fountain"
+)
+_CODE = (
+    ".py .pyi .pyx .js .mjs .cjs .jsx .ts .tsx .vue .svelte .css .scss .less .c .h .cc .cpp .cxx .hh .hpp .cu .m .mm "
+    ".rs .go .zig .java .kt .kts .scala .groovy .gradle .cs .fs .swift .dart .rb .php .pl .pm .lua .r .jl .hs .ml .ex "
+    ".exs .erl .clj .lisp .el .scm .nim .f90 .asm .s .sh .bash .zsh .fish .ps1 .bat .sql .graphql .proto .tf .nix "
+    ".cmake .mk .toml .yaml .yml .ini .cfg .xml"
+)
 FORMATS = (
     Format("JSON", "json_records:read_json", ".jsonl .ndjson .json", _JSON),
     Format("Parquet", "arrow:read_parquet", ".parquet", rb"PAR1[\x00-\x08\x15\x19]"),
     Format("Arrow", "arrow:read_arrow", ".arrow .feather .ipc", rb"ARROW1\0\0|\xff\xff\xff\xff(?s:..)\0\0"),
-    Format("text", "text:read_text", ".txt .text .md .markdown", b"", records=False),
+    Format("CSV", "delimited:read_delimited", ".csv .tsv .tab", rb'(\xef\xbb\xbf)?"?sep=."?\r?\n'),
+    Format("Excel", "workbooks:read_workbook", ".xlsx .xlsm", rb"PK\x03\x04"),
+    Format("HTML", "web_pages:read_page", ".html .htm .xhtml", _HTML, records=False, conversations=False),
+    Format("source code", "text:read_code", _CODE, records=False, conversations=False),
+    Format("text", "text:read_text", _PROSE, b"", records=False),
 )
+_BARE_NAMES = {
+    **dict.fromkeys(("makefile", "dockerfile", "gemfile", "rakefile"), ".mk"),
+    **dict.fromkeys(("readme", "license", "changelog"), ".txt"),
+}
 SUFFIXES = {suffix: entry for entry in FORMATS for suffix in entry.suffixes.split()}
 _COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd)$")
 
@@ -38,10 +57,12 @@ def suffix_of(name: str) -> str:
 
 
 def format_of(name: str) -> Format | None:
-    return SUFFIXES.get(suffix_of(name))
+    return SUFFIXES.get(suffix_of(name) or _BARE_NAMES.get(name.lower().rpartition("/")[2], ""))
 
 
-def read_blocks(stream: "Stream", reading: "Reading", vocabulary: object) -> Iterator["Block"]:
+def read_blocks(stream: Stream, reading: "Reading", vocabulary: object) -> Iterator["Block"]:
     guesses = (entry for entry in FORMATS if entry.magic is not None and re.match(entry.magic, stream.head))
     chosen = format_of(stream.source.name) or next(guesses)
+    if reading.chat and not chosen.conversations:
+        raise Unreadable(f"the file is {chosen.name}, which holds no conversations. Leave it out")
     return resolve_name(f"{__name__}.{chosen.reader}")(stream, reading, vocabulary)

@@ -9,14 +9,16 @@ from typing import IO
 import pyarrow as pa
 
 from gabctl.data.corpus.blocks import BLOCK_BYTES, RECORD_FAULTS, Block, Parsed
-from gabctl.data.corpus.records import BadRecord, Reading, find_layout
+from gabctl.data.corpus.readers.arrow_types import row_restorer
+from gabctl.data.corpus.records import BadRecord, Layout, Reading, find_layout
 from gabctl.data.corpus.sources import Stream, Unreadable
 
 # A file does not say how large its rows are once decoded, so few are decoded at a time.
 _MOST_ROWS = 512
+_Batches = Iterator[tuple[pa.RecordBatch, Layout, int]]  # and how many stored bytes have been read
 
 
-def _parse_rows(name: str, first: int, batch: pa.RecordBatch, parsed: Parsed) -> None:
+def _parse_rows(name: str, first: int, batch: pa.RecordBatch, layout: Layout, parsed: Parsed) -> None:
     try:
         records = batch.to_pylist()
     except UnicodeDecodeError:
@@ -24,53 +26,54 @@ def _parse_rows(name: str, first: int, batch: pa.RecordBatch, parsed: Parsed) ->
             parsed.reject(f"{name}, row {first}", "the text is not valid UTF-8. Remove the row")
             return
         for index in range(len(batch)):
-            _parse_rows(name, first + index, batch.slice(index, 1), parsed)
+            _parse_rows(name, first + index, batch.slice(index, 1), layout, parsed)
         return
+    restore = row_restorer(batch.schema)
     for row, record in enumerate(records, first):
         try:
-            parsed.add_record(record)
+            parsed.add_record(restore(record) if restore else record, layout)
         except RECORD_FAULTS as error:
             parsed.reject(f"{name}, row {row}", error)
 
 
-def _needed_columns(schema: pa.Schema, reading: Reading) -> list[str]:
+def _layout(schema: pa.Schema, reading: Reading) -> Layout:
     try:
-        return list(dict.fromkeys(filter(None, find_layout(tuple(schema.names), reading.chat, reading.field))))
+        return find_layout(tuple(schema.names), reading)
     except BadRecord as error:
         raise Unreadable(error) from None
 
 
-def _parquet_batches(file: IO[bytes], reading: Reading) -> Iterator[tuple[pa.RecordBatch, int]]:
+def _parquet_batches(file: IO[bytes], reading: Reading) -> _Batches:
     import pyarrow.parquet as pq
 
     table = pq.ParquetFile(file, buffer_size=BLOCK_BYTES, pre_buffer=False)
-    columns = _needed_columns(table.schema_arrow, reading)
+    layout = _layout(table.schema_arrow, reading)
     size, done = os.fstat(file.fileno()).st_size, 0
     for index in range(table.num_row_groups):
         group = table.metadata.row_group(index)
         rows = min(max(BLOCK_BYTES * group.num_rows // max(group.total_byte_size, 1), 1), _MOST_ROWS)
-        for batch in table.iter_batches(rows, [index], columns, use_threads=False):
+        for batch in table.iter_batches(rows, [index], layout.needed, use_threads=False):
             done += len(batch)
-            yield batch, size * done // table.metadata.num_rows
+            yield batch, layout, size * done // table.metadata.num_rows
 
 
-def _arrow_batches(file: IO[bytes], reading: Reading) -> Iterator[tuple[pa.RecordBatch, int]]:
+def _arrow_batches(file: IO[bytes], reading: Reading) -> _Batches:
     mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     if mapped[:6] == b"ARROW1":
         table = pa.ipc.open_file(pa.py_buffer(mapped))
         batches = map(table.get_batch, range(table.num_record_batches))
     else:
         batches = table = pa.ipc.open_stream(pa.py_buffer(mapped))
-    columns = _needed_columns(table.schema, reading)
+    layout = _layout(table.schema, reading)
     done = 0
     for stored in batches:
-        batch = stored.select(columns)
+        batch = stored.select(layout.needed)
         batch.validate()
         rows = max(BLOCK_BYTES * len(batch) // max(batch.nbytes, 1), 1)
         for first in range(0, len(batch), rows):
             part = batch.slice(first, rows)
             done += stored.nbytes * len(part) // len(batch)
-            yield part, min(done, len(mapped))
+            yield part, layout, min(done, len(mapped))
             mapped.madvise(mmap.MADV_DONTNEED)  # or every page read so far would count as this process's memory
 
 
@@ -78,8 +81,8 @@ def _table_blocks(kind: str, batches: Callable, stream: Stream, reading: Reading
     row = 1
     with stream.seekable() as file:
         try:
-            for batch, stored in batches(file, reading):
-                yield Block(partial(_parse_rows, stream.source.name, row, batch), batch.nbytes, stored)
+            for batch, layout, stored in batches(file, reading):
+                yield Block(partial(_parse_rows, stream.source.name, row, batch, layout), batch.nbytes, stored)
                 row += len(batch)
         except (pa.ArrowException, OSError) as error:
             cause = str(error).strip().splitlines()[0].rstrip(".")

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gabctl.data.corpus.blocks import BLOCK_BYTES
-from gabctl.data.corpus.records import unix_lines
+from gabctl.data.corpus.blocks import BLOCK_BYTES, unix_lines
 from gabctl.data.corpus.sources import BYTE_ORDER_MARK, Stream, Unreadable
 
 _WIDE_MARKS = codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import msgspec
@@ -12,20 +13,29 @@ import numpy as np
 from gabctl.data.corpus.blocks import LARGEST_RECORD, RECORD_FAULTS, Block, Parsed
 from gabctl.data.corpus.readers import suffix_of
 from gabctl.data.corpus.readers.buffer import TextBuffer, count_lines, invalid_utf8
-from gabctl.data.corpus.records import BadRecord
+from gabctl.data.corpus.records import BadRecord, Number
 from gabctl.data.corpus.sources import BYTE_ORDER_MARK, Stream, Unreadable
 from gabctl.tokenizer.gab.kernels import kernel
 
 _JSON_SPACE = b" \t\r\n"
 _OPENS_ARRAY = re.compile(rb"(\xef\xbb\xbf)?\s*\[")
-_SPREAD = re.compile(rb"(\xef\xbb\xbf)?\s*[\[{][ \t\r]*\n")
-_decode_json = msgspec.json.Decoder().decode
+# The first record goes on past its line, or a later one opens with a line to itself.
+_SPREAD = re.compile(
+    rb"""(\xef\xbb\xbf)? \s*+ (?=[\[{]) (
+        [^\n]* [\[{,] [ \t\r]* \n
+        | [^\n]* \n [ \t]* [\]},]
+        | (?s:.*) \n \{ \r? \n
+    )""",
+    re.VERBOSE,
+)
+_decode_document = msgspec.json.Decoder().decode
+_decode_exactly = msgspec.json.Decoder(float_hook=Number).decode
 
 
 def _decode_slowly(text: bytes) -> Any:
     """Python's own parser takes the NaN that Python's own writer emits, and says better what is wrong."""
     try:
-        return json.loads(text.decode("utf-8-sig"))
+        return json.loads(text.decode("utf-8-sig"), parse_float=Number)
     except UnicodeDecodeError as error:
         raise BadRecord(invalid_utf8(error)) from None
     except json.JSONDecodeError as error:
@@ -36,10 +46,11 @@ def _decode_slowly(text: bytes) -> Any:
 
 
 def _parse_json(name: str, line: int, records: list[bytes], lines_between: int, parsed: Parsed) -> None:
+    decode = _decode_document if parsed.reading.chat is False else _decode_exactly
     for index, text in enumerate(records):
         try:
             try:
-                record = _decode_json(text)
+                record = decode(text)
             except (ValueError, RecursionError):
                 if not text.removeprefix(BYTE_ORDER_MARK).strip():
                     continue
@@ -66,8 +77,8 @@ def _line_blocks(stream: Stream) -> Iterator[Block]:
 
 
 @kernel
-def _find_delimiters(text: Any, depth: int, found: Any) -> tuple[int, int, int]:
-    """List the brackets of the outer array and the commas between its items.
+def _find_ends(text: Any, depth: int, in_array: bool, found: Any) -> tuple[int, int, int]:
+    """List where records end: at the outer array's brackets and commas, or else at each outermost closing brace.
 
     Returns their number, the depth after the last, and the position of a line that ends inside a string or -1.
     """
@@ -84,7 +95,11 @@ def _find_delimiters(text: Any, depth: int, found: Any) -> tuple[int, int, int]:
         else:
             opens, closes = byte == 91 or byte == 123, byte == 93 or byte == 125
             depth += opens - closes
-            if (byte == 91 and depth == 1) or (byte == 44 and depth == 1) or (byte == 93 and depth == 0):
+            if in_array:
+                ends = (byte == 91 and depth == 1) or (byte == 44 and depth == 1) or (byte == 93 and depth == 0)
+            else:
+                ends = depth == 0 and (closes or byte == 44)
+            if ends:
                 found[count] = at
                 count += 1
                 depth_after = depth
@@ -92,37 +107,33 @@ def _find_delimiters(text: Any, depth: int, found: Any) -> tuple[int, int, int]:
     return count, depth_after, -1
 
 
-def _array_blocks(stream: Stream) -> Iterator[Block]:
+def _spread_blocks(stream: Stream, in_array: bool) -> Iterator[Block]:
+    """Records that may take any number of lines."""
     buffer = TextBuffer(stream, LARGEST_RECORD, "record")
     depth = 0
     for text in buffer:
         found = np.empty(len(text), np.int64)
-        count, depth, broken = _find_delimiters(np.frombuffer(text, np.uint8), depth, found)
-        ends = found[:count].tolist()
-        begins = [0, *(end + 1 for end in ends)]
-        buffer.pending = text[begins.pop() :]
-        if ends:
-            records = [text[begin:end] for begin, end in zip(begins, ends, strict=True)]
+        count, depth, broken = _find_ends(np.frombuffer(text, np.uint8), depth, in_array, found)
+        begins = [0, *(found[:count] + 1).tolist()]
+        buffer.pending = text[begins[-1] :]
+        if in_array:
+            records = [text[begin : end - 1] for begin, end in pairwise(begins)]
+        else:
+            records = [text[begin:end].removesuffix(b",") for begin, end in pairwise(begins)]
+        if records:
             yield Block(partial(_parse_json, stream.source.name, buffer.line, records, 0), len(text), stream.position)
         if broken >= 0:
             line = buffer.line + text.count(b"\n", 0, broken)
             raise Unreadable(f"the JSON is broken at line {line}, where a string is not closed. Mend it")
     if depth or buffer.pending.strip(_JSON_SPACE):
         line = buffer.line - count_lines(buffer.pending.lstrip()) + count_lines(buffer.pending)
-        raise Unreadable(f"the JSON array is cut off or broken from line {line} on. Mend it")
-
-
-def _object_blocks(stream: Stream) -> Iterator[Block]:
-    buffer = TextBuffer(stream, LARGEST_RECORD, "record")
-    for text in buffer:
-        buffer.pending = text
-    yield Block(partial(_parse_json, stream.source.name, 1, [buffer.pending], 0), len(buffer.pending), stream.position)
+        raise Unreadable(f"the JSON is cut off or broken from line {line} on. Mend it")
 
 
 def read_json(stream: Stream, *_: object) -> Iterator[Block]:
-    """An array of records, one record spread over lines, or JSON Lines. People give each of them either suffix."""
+    """An array of records, records spread over lines, or JSON Lines. People give each of them either suffix."""
     spread = _SPREAD.match(stream.head)
     named_lines = suffix_of(stream.source.name) in (".jsonl", ".ndjson")  # where a line may be a list of messages
     if _OPENS_ARRAY.match(stream.head) and (spread or not named_lines):
-        return _array_blocks(stream)
-    return _object_blocks(stream) if spread else _line_blocks(stream)
+        return _spread_blocks(stream, True)
+    return _spread_blocks(stream, False) if spread else _line_blocks(stream)

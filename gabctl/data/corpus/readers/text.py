@@ -7,7 +7,8 @@ import numpy as np
 
 from gabctl.data.corpus.blocks import LARGEST_RECORD, RECORD_FAULTS, Block, Parsed
 from gabctl.data.corpus.readers.buffer import TextBuffer, invalid_utf8
-from gabctl.data.corpus.records import Reading, conversation, parse_written
+from gabctl.data.corpus.readers.delimited import holds_table, read_delimited
+from gabctl.data.corpus.records import Reading, read_written
 from gabctl.data.corpus.sources import Stream
 from gabctl.tokenizer import END_OF_TEXT, Vocabulary
 from gabctl.tokenizer.gab.merging import LONGEST_PIECE
@@ -16,18 +17,20 @@ from gabctl.tokenizer.texts import CLOSES, CONTINUES, MARKED
 _SEPARATOR = END_OF_TEXT.encode()
 
 
-def _parse_text(name: str, line: int, texts: list[bytes], whole: int, continued: bool, parsed: Parsed) -> None:
+def _parse_text(
+    name: str, line: int, texts: list[bytes], whole: int, continued: bool, marked: bool, parsed: Parsed
+) -> None:
     """The first `whole` of `texts` end a document, and the rest are sections of one that goes on."""
     for index, text in enumerate(texts):
         try:
             if parsed.reading.chat:
                 if text.strip():
-                    parsed.add_chat(conversation(parse_written(text.decode())))
+                    parsed.add_chat(read_written(text.decode(), parsed.reading))
                 continue
             if not text.isascii():
                 text.decode()
             continues = index > whole or (continued and index == 0)
-            parsed.add(text, MARKED | CLOSES * (index < whole) | CONTINUES * continues)
+            parsed.add(text, MARKED * marked | CLOSES * (index < whole) | CONTINUES * continues)
         except (UnicodeDecodeError, *RECORD_FAULTS) as error:
             invalid = isinstance(error, UnicodeDecodeError)
             offset = error.start if isinstance(error, UnicodeDecodeError) else len(text) - len(text.lstrip())
@@ -45,17 +48,28 @@ def _split_documents(text: bytes) -> list[bytes]:
     return [text[begin:end] for begin, end in zip(begins, [*ends, len(text)], strict=True)]
 
 
-def read_text(stream: Stream, reading: Reading, vocabulary: Vocabulary | None) -> Iterator[Block]:
-    buffer = TextBuffer(stream, *((LARGEST_RECORD, "conversation") if reading.chat else (LONGEST_PIECE, "word")))
+def _text_blocks(stream: Stream, chat: bool, vocabulary: Vocabulary | None, marked: bool) -> Iterator[Block]:
+    buffer = TextBuffer(stream, *((LARGEST_RECORD, "conversation") if chat else (LONGEST_PIECE, "word")))
     continued = False
     for text in buffer:
-        texts = _split_documents(text)
+        texts = _split_documents(text) if marked else [text]
         whole = len(texts) - (not buffer.ended)
         if not buffer.ended:
-            if vocabulary and not reading.chat:
-                texts += vocabulary.cut(texts.pop(), marked=True, undecided=len(_SEPARATOR))
+            if vocabulary and not chat:
+                texts += vocabulary.cut(texts.pop(), marked=marked, undecided=len(_SEPARATOR))
             buffer.pending = texts.pop()
         if texts:
-            parse = partial(_parse_text, stream.source.name, buffer.line, texts, whole, continued)
+            parse = partial(_parse_text, stream.source.name, buffer.line, texts, whole, continued, marked)
             yield Block(parse, len(text), stream.position)
             continued = len(texts) > whole
+
+
+def read_text(stream: Stream, reading: Reading, vocabulary: Vocabulary | None) -> Iterator[Block]:
+    if holds_table(stream, reading):
+        return read_delimited(stream, reading, vocabulary)
+    return _text_blocks(stream, bool(reading.chat), vocabulary, marked=True)
+
+
+def read_code(stream: Stream, reading: Reading, vocabulary: Vocabulary | None) -> Iterator[Block]:
+    """One document, in which a marker is text like any other."""
+    return _text_blocks(stream, False, vocabulary, marked=False)

@@ -1,0 +1,205 @@
+"""Putting a record's fields together as a conversation, and checking that there is something to learn from it."""
+
+import re
+from typing import Any
+
+from msgspec.structs import replace
+
+from gabctl.data.corpus.records.layout import Layout, find_layout, no_conversation
+from gabctl.data.corpus.records.messages import is_message, is_parts, parts_text, read_messages
+from gabctl.data.corpus.records.reading import Reading
+from gabctl.data.corpus.records.tools import read_tools
+from gabctl.data.corpus.records.values import BadRecord, LeftOut, as_flag, as_json, as_text, is_empty, kind_of
+from gabctl.tokenizer import Chat, Message, read_trace
+from gabctl.tokenizer.markers import ASSISTANT, END, END_THINK, THINK, USER
+
+_TURN_MARKER = re.compile("({})".format("|".join(map(re.escape, (USER, ASSISTANT, END)))))
+_JSON_LIST = re.compile(r"""\s*\[\s*(\{\s*['"]|")""")
+_BAD_VERDICTS = ("false", "bad", "wrong", "incorrect", "rejected", "undesirable")
+_LABELS = ("label", "label_text")
+
+
+def _parse_written(text: str) -> list[Message]:
+    parts = _TURN_MARKER.split(text)
+    gaps, openings, contents, closings = parts[0::4], parts[1::4], parts[2::4], parts[3::4]
+    if END in openings or closings != [END] * len(openings):
+        raise BadRecord(f"a turn must open with {USER} or {ASSISTANT} and close with {END}. Mend the markers")
+    if stray := next(filter(None, map(str.strip, gaps)), None):
+        raise BadRecord(f"the text {stray[:40]!r} is outside any turn. Write {USER}…{END}{ASSISTANT}…{END}")
+    return [Message(marker.strip("<|>"), content) for marker, content in zip(openings, contents, strict=True)]
+
+
+def _whole(record: dict[str, Any], layout: Layout, name: str, reading: Reading) -> list[Message]:
+    """The messages in one field."""
+    value = record[name]
+    if type(value) is str:
+        if not _JSON_LIST.match(value):
+            if len(layout.fields) > 1 and not _TURN_MARKER.search(value):
+                raise no_conversation(layout.fields)
+            return _parse_written(as_text(value, name))
+        value = as_json(value, name)
+    if type(value) is not list:
+        raise BadRecord(f'"{name}" is {kind_of(value)}, not a list of messages. Mend the record')
+    return read_messages(value, reading.roles)
+
+
+def _as_context(messages: list[Message]) -> list[Message]:
+    return [replace(message, scored=False) if message.role == "assistant" else message for message in messages]
+
+
+def _last_reply_only(messages: list[Message]) -> list[Message]:
+    last = max((index for index, message in enumerate(messages) if message.role == "user"), default=0)
+    return _as_context(messages[:last]) + messages[last:]
+
+
+def _text(value: Any, name: str) -> str:
+    return parts_text(value, name) if is_parts(value) else as_text(value, name)
+
+
+def _history(value: Any, name: str) -> list[Message]:
+    pairs = as_json(value, name) if type(value) is str else value
+    if type(pairs) is not list or any(type(pair) is not list or len(pair) != 2 for pair in pairs):
+        raise BadRecord(f'"{name}" is not a list of [question, answer] pairs. Mend the record')
+    return read_messages([_text(side, name) for pair in pairs for side in pair], {})
+
+
+def _question(record: dict[str, Any], layout: Layout, reading: Reading) -> list[Message]:
+    """The user's turn, or the messages that a prompt consists of."""
+    earlier: list[Message] = []
+    parts = []
+    for name in layout.question:
+        value = record[name]
+        if type(value) is list and value and is_message(value[0]):
+            earlier += _as_context(read_messages(value, reading.roles))
+        elif type(value) is list and not is_parts(value) and all(type(part) is str for part in value):
+            parts += [as_text(part, name) for part in value]  # such as several passages
+        elif text := as_text(value, name) if type(value) is str else _text(value, name):
+            parts.append(text)
+    return [*earlier, Message("user", "\n\n".join(parts))] if parts or not earlier else earlier
+
+
+def _reply(record: dict[str, Any], layout: Layout, name: str, reading: Reading) -> list[Message]:
+    value = record[name]
+    if type(value) is not str:
+        if is_message(value[0] if type(value) is list and value else value):
+            return read_messages(value if type(value) is list else [value], reading.roles)
+        if type(value) is list and not (reading.reply_field or name.lower() in _LABELS):
+            if len(value) > 1 and type(value[0]) is str:
+                raise BadRecord(f'"{name}" lists several replies. Keep one, or learn the list with --reply-field')
+            value = value[0] if value and type(value[0]) is str else value or None
+        value = _text(value, name)
+    thinking = layout.thinking and _text(record[layout.thinking], layout.thinking)
+    return [Message("assistant", as_text(value, name), thinking if thinking and thinking.strip() else None)]
+
+
+def _messages(record: dict[str, Any], layout: Layout, reading: Reading) -> list[Message]:
+    if layout.messages:
+        messages = _whole(record, layout, layout.messages, reading)
+        # Beside a finished conversation, a field such as "answer" is a copy of its last reply or a key to it.
+        if not layout.answer or (messages and messages[-1].role == "assistant" and not reading.reply_field):
+            return messages
+        messages = _last_reply_only(messages)
+        while messages and messages[-1].role == "assistant":  # the named reply stands in for it
+            messages.pop()
+    else:
+        messages = _question(record, layout, reading) if layout.question else []
+    if layout.history and not is_empty(record[layout.history]):
+        messages = _history(record[layout.history], layout.history) + messages
+    if not layout.answer:
+        return messages
+    reply = _reply(record, layout, layout.answer, reading)
+    if len(reply) > 1 and reply[0].role != "assistant":  # it repeats the prompt, as in many preference pairs
+        return _last_reply_only(reply)
+    return messages + reply
+
+
+def _is_judged_good(record: dict[str, Any], layout: Layout, name: str) -> bool:
+    """Whether a label calls the reply good. It may also be a class, which says nothing of the reply."""
+    written = as_text(record[name], name).strip().lower()
+    flag = as_flag(written, name)
+    is_kto = name.lower() == "kto_tag" or (layout.answer or "").lower() == "completion"
+    if written in _BAD_VERDICTS or (is_kto and flag is False):
+        raise LeftOut("marked as bad")
+    if flag is False:
+        raise BadRecord(
+            f'"{name}" is 0, which may mark the reply as bad or be a class. Write true and false, or rename the field'
+        )
+    return written == "true" or bool(is_kto and flag)
+
+
+def _check_reply(messages: list[Message], index: int) -> None:
+    reply = messages[index] = read_trace(messages[index])
+    if reply.content.lstrip().startswith(THINK):
+        raise BadRecord(f"a reply's {THINK} is not closed, or differs from its other trace. Mend the record")
+    goes_on = reply.thinking and index + 1 < len(messages) and messages[index + 1].role == "assistant"
+    if not (reply.content.strip() or reply.tool_calls or goes_on):
+        raise BadRecord("a reply is empty. Fill it in or remove the record")
+
+
+def _checked(messages: list[Message], reading: Reading) -> list[Message]:
+    """The messages with their traces read, if they hold a question and a reply to learn."""
+    asked = scored = replied = False
+    if not reading.replies and messages and messages[-1] == Message("assistant", ""):
+        messages.pop()
+    for index, message in enumerate(messages):
+        content = message.content
+        blank = not content or content.isspace()
+        if message.role == "assistant":
+            replied, scored = True, scored or message.scored
+            if blank or THINK in content or END_THINK in content:
+                _check_reply(messages, index)
+        elif not blank:
+            asked = True
+        elif message.role == "user":
+            raise BadRecord("a question is empty. Fill it in or remove the record")
+    if not asked:
+        raise BadRecord("the conversation has no question. Remove it")
+    if reading.replies and not replied:
+        raise BadRecord("the conversation has no assistant reply to learn from. Remove it")
+    if reading.replies and not scored:
+        raise LeftOut("with no reply to be scored")
+    return messages
+
+
+def read_written(text: str, reading: Reading) -> Chat:
+    """A conversation whose markers are written out."""
+    return Chat(_checked(_parse_written(text), reading))
+
+
+def _conversation(record: dict[str, Any], layout: Layout, reading: Reading) -> Chat:
+    for name, reason in layout.refused:
+        if not is_empty(record[name]):
+            raise BadRecord(f'"{name}" {reason}')
+    if layout.question:
+        name = layout.question[-1]
+        if type(first := record[name]) is dict and "messages" in first:  # OpenAI's preference format nests its prompt
+            outer = {key: value for key, value in record.items() if key != name}
+            return _conversation(outer | first, find_layout(tuple(outer | first), reading), reading)
+        if name.lower() == "text" and type(first) is str and first.lstrip().startswith(USER):
+            layout = Layout(messages=name, system=layout.system, verdict=layout.answer)  # written out, and labelled
+    judged = layout.verdict and reading.replies and _is_judged_good(record, layout, layout.verdict)
+    messages = _messages(record, layout, reading)
+    if judged:
+        messages = _last_reply_only(messages)
+    if layout.system and not (messages and messages[0].role == "system") and not is_empty(record[layout.system]):
+        messages.insert(0, Message("system", _text(record[layout.system], layout.system)))
+    if layout.tools and not is_empty(record[layout.tools]):
+        return Chat(_checked(messages, reading), read_tools(record[layout.tools], layout.tools))
+    return Chat(_checked(messages, reading))
+
+
+def read_record(record: Any, reading: Reading, layout: Layout | None = None) -> str | Chat:
+    """A record as a document or a conversation. A table knows its `layout` beforehand."""
+    if type(record) is not dict:
+        if type(record) not in (str, list):
+            raise BadRecord(f"the record is {kind_of(record)}, not an object. Remove it")
+        record = {reading.field or ("text" if type(record) is str else "messages"): record}
+    layout = layout or find_layout(tuple(record), reading)
+    if layout.text is None:
+        return _conversation(record, layout, reading)
+    value = record[layout.text]
+    if type(value) is str:
+        return value
+    if reading.chat is None and type(value) is list:
+        return _conversation(record, Layout(messages=layout.text), reading)
+    raise BadRecord(f'"{layout.text}" is {kind_of(value)}, not text. Choose another field with --field')
