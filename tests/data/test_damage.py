@@ -13,11 +13,8 @@ from gabctl.data.batches.feed import Feed
 from gabctl.data.shards import folder, shard_file
 from gabctl.errors import InputError
 from tests.data.corpora import json_lines, prose, shard, write_documents
+from tests.data.recipe import RECIPE
 
-RECIPE = """
-model = {dim = 32, layers = 1, heads = 2, hidden = 32, experts = 0, context = 32}
-train = {steps = 6, tokens_per_step = 256, micro_tokens = 64}
-"""
 PRETRAIN = "pretrain", "tiny.toml", "--data", "out", "-o", "run", "--threads", 1
 TRAIN_FILE = Path("out/train-00000.arrow")
 CHATS = json_lines({"question": prose(seed, 9), "answer": prose(-seed, 9)} for seed in range(300))

@@ -10,6 +10,7 @@ from gabctl.data import Reading, inputs_key, open_shards, prepare_shards
 from gabctl.data.shards import plan, writer
 from gabctl.errors import InputError
 from tests.data.corpora import VOCAB, VOCABULARY, folder_bytes, json_lines, prose
+from tests.data.recipe import RECIPE
 
 SHARD = "shard", "corpus", "-v", VOCAB, "-o", "out", "--json"
 LEARN = "train-bpe", "corpus", "--vocab-size", 330, "--json"
@@ -132,3 +133,18 @@ def test_the_library_call_reuses_or_replaces_its_folder():
     assert first.manifest.inputs_key == key != inputs_key(["corpus"], VOCABULARY, Reading())
     with pytest.raises(InputError, match="pipe"):
         inputs_key(["-"], VOCABULARY, Reading())
+
+
+def test_a_whole_pipeline_does_only_what_a_change_calls_for(gabctl):
+    Path("tiny.toml").write_text(RECIPE)
+
+    def worked():
+        stages = LEARN, (*SHARD, "-v", "vocab.json"), ("pretrain", "tiny.toml", "--data", "out", "-o", "run", "--json")
+        learnt, sharded, trained = (gabctl(*stage, "--restart-if-changed").json for stage in stages)
+        return not learnt["up_to_date"], not sharded["up_to_date"], trained["steps_run"] > 0
+
+    assert worked() == (True, True, True)
+    check_out_again()
+    assert worked() == (False, False, False)
+    Path("corpus/b.txt").write_text("Q")
+    assert worked()[1:] == (True, True)

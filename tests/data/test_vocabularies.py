@@ -10,7 +10,7 @@ from gabctl.data import open_shards, seen_questions
 from gabctl.errors import InputError
 from gabctl.tokenizer import Chat, Message, read_vocabulary
 from tests.data.corpora import VOCAB, json_lines, prose, write_documents
-from tests.data.test_damage import RECIPE
+from tests.data.recipe import RECIPE
 from tests.tokenizer.open_models import KINDS, write_tokenizer
 
 ENGLISH = [f"the keeper counted {number} ships before the storm" for number in range(200)]

@@ -20,6 +20,10 @@ class ThreadPool(ThreadPoolExecutor):
         self._count = min(threads.count(), _MOST_THREADS)
         super().__init__(self._count)
 
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        # The garbage collector may close an abandoned generator on any thread, where waiting could deadlock.
+        self.shutdown(wait=kind is not GeneratorExit, cancel_futures=True)
+
     def in_order(
         self, work: Callable[[Item], Result], items: Iterable[Item], size: Callable[[Item], int]
     ) -> Iterator[Result]:

@@ -38,9 +38,8 @@ def update_shards(
     plan: ShardPlan, folder: Path, replace: Literal["never", "stale", "always"], progress: ShowProgress = no_progress
 ) -> tuple[Manifest, bool]:
     """The folder's manifest, and whether it was up to date. `replace` says which shards that are there may go."""
-    exists = is_shard_folder(folder)
-    check_folder(folder, plan, force=exists or replace == "always")
-    key, compare = plan.key(progress), exists and replace != "always"
+    check_folder(folder, plan, force=replace == "always")
+    key, compare = plan.key(progress), replace != "always" and is_shard_folder(folder)
     stale = _why_stale(folder, key, plan.reading.skip_bad) if compare else None
     if stale and replace == "never":
         raise InputError(

@@ -32,9 +32,10 @@ def seen_questions(shards: Shards, questions: Sequence[str]) -> list[bool]:
     """For each question, whether the training split has a reply to it, in any turn and after any system message."""
     if not shards.chat:
         return [False] * len(questions)
-    wanted = [question.strip().encode() for question in questions]
+    vocabulary = shards.vocabulary  # which may have normalised or dropped some characters
+    wanted = [vocabulary.decode(vocabulary.encode(question, plain=True)).strip() for question in questions]
     unseen, longest = set(wanted), max(map(len, wanted), default=0)
-    opening, closing = _round_a_question(shards.vocabulary)
+    opening, closing = _round_a_question(vocabulary)
     # Some templates put the system message into the first turn, before a blank line.
     starts = re.compile(b"(?:^|%b|\n\n)\\s*" % re.escape(opening))
     for prompt in _prompts(shards):

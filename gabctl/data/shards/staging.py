@@ -26,6 +26,7 @@ def _own_files(folder: Path) -> list[Path]:
 
 
 def check_folder(folder: Path, plan: ShardPlan, force: bool) -> None:
+    """Refuse to write over anything but shards, and without `force` to write among other files."""
     check_link(folder)
     if not folder.exists():
         return
@@ -38,8 +39,10 @@ def check_folder(folder: Path, plan: ShardPlan, force: bool) -> None:
             raise InputError(f"{path} is also an input, and writing would destroy it. Choose another output.")
         if not ours and not (path.name == VOCABULARY and path.read_bytes() == plan.vocabulary.to_json().encode()):
             raise InputError(f"{path} is in the way, and is not from gabctl shard. Choose another output.")
-    if not force and any(path.name != staging_folder(folder).name for path in folder.iterdir()):
-        raise InputError(f"{folder} already exists. Choose another output, or pass --force to replace its shards.")
+    if not (force or ours) and any(path.name != staging_folder(folder).name for path in folder.iterdir()):
+        raise InputError(
+            f"{folder} already exists. Choose another output, or pass --force to write the shards into it."
+        )
 
 
 def publish(staging: Path, folder: Path, manifest: Manifest, vocabulary: Vocabulary) -> None:
