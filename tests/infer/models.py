@@ -74,7 +74,9 @@ def chaotic(path, context):
 def open_model(folder, kind, *, context=256, spare_rows=0, **generation):
     """A random Llama as its makers would publish it, with one of the tests' tokenizers."""
     size = read_vocabulary(write_tokenizer(folder, kind) / "tokenizer.json").size + spare_rows
-    config = preset("llama", vocab=size, dim=64, layers=2, heads=4, kv_heads=2, hidden=32, context=context)
+    config = preset(
+        "llama", vocab=size, dim=64, layers=2, heads=4, kv_heads=2, hidden=32, context=context, tied_embeddings=False
+    )
     random = np.random.default_rng(0)
     weights = {
         name: random.normal(t.role == "gain", 0.3, t.shape).astype(np.float32) for name, t in tensors(config).items()

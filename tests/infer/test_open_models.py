@@ -39,7 +39,7 @@ def test_each_stop_id_of_the_generation_config_ends_a_reply(gabctl, tmp_path, mo
         assert ids(eos_token_id=stops) == free[: min(map(free.index, stops))]
 
 
-def test_spare_rows_are_neither_generated_nor_offered(gabctl, tmp_path, backend):
+def test_spare_rows_are_never_generated(gabctl, tmp_path, backend):
     model = load_model(folder := models.open_model(tmp_path / "m", "dated", spare_rows=64))
     assert models.log_softmax(model, [5, 6])[-1].argmax() >= model.vocabulary.size
     for temperature in 0, 1:
