@@ -40,7 +40,7 @@ def _model_lines(model: dict[str, Any]) -> dict[str, Any]:
         "precision": model["dtype"],
         "parameters": model["parameters"],
         "active_parameters": model["active_parameters"],
-        "memory": f"{size('memory_bytes')}: {size('weight_bytes')} of weights, {size('cache_bytes')} of cache",
+        "memory": f"{size('memory_bytes')}: {size('weight_bytes')} of weights, {size('cache_bytes')} of cache if full",
         "with --dtype": ", ".join(f"{dtype} {output.scaled(amount, 'B')}" for dtype, amount in others.items()),
         **{name: model[name] for name in ("step", "tokens", "val_loss")},
     }

@@ -1,6 +1,6 @@
 """Model files in and out, and finding them."""
 
-from gabctl.formats.adapters import fingerprint, write_adapters, write_merged
+from gabctl.formats.adapters import adapted_weights, fingerprint, write_adapters, write_merged
 from gabctl.formats.converter import convert
 from gabctl.formats.families import read_config
 from gabctl.formats.flat import write_flat

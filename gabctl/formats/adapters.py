@@ -10,7 +10,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeAlias
 
-import mlx.core as mx
 import numpy as np
 
 from gabctl import ops
@@ -55,19 +54,18 @@ def _merged(name: str, weight: np.ndarray, adapters: Adapters) -> np.ndarray:
 
 def write_merged(path: Path, base: StoredModel, adapters: Adapters) -> None:
     """Add the adapters to the base, a matrix at a time, in float32: a quantised base's rounding would erase them."""
-    by_expert = {}
+    by_expert: dict[str, np.ndarray] = {}
     for name, array in adapters.items():
         by_expert |= {file_name(name, e): own for e, own in enumerate(array)} if ".experts." in name else {name: array}
     write_safetensors(path, base, "f32", adjust=lambda name, weight: _merged(name, weight, by_expert))
 
 
-def adapted_weights(frozen: Mapping[str, ops.Weight], adapters: Adapters) -> dict[str, ops.Weight]:
+def adapted_weights(frozen: Mapping[str, ops.Weight], adapters: ops.Tree) -> dict[str, ops.Weight]:
     """A model's weights with the adapters on them, unmerged."""
-    own = {name: mx.array(array) for name, array in adapters.items()}
-    weights = {name: own.get(name, weight) for name, weight in frozen.items()}
+    weights = {name: adapters.get(name, weight) for name, weight in frozen.items()}
     for name in weights:
-        if f"{name}.expand" in own:
-            weights[name] = ops.Adapted(weights[name], own[f"{name}.reduce"], own[f"{name}.expand"])
+        if f"{name}.expand" in adapters:
+            weights[name] = ops.Adapted(weights[name], adapters[f"{name}.reduce"], adapters[f"{name}.expand"])
     return weights
 
 

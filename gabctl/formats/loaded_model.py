@@ -52,7 +52,8 @@ def load_model(name: str | Path | None, dtype: ops.Dtype | None = None) -> Loade
             weights[key] = tuple(_runnable(expert_part(weight, e), wanted) for e in range(file.config.experts))
         elif not isinstance(weight, tuple):
             weights[key] = _runnable(weight, wanted)
-    placed = adapted_weights({key: ops.place(weight) for key, weight in weights.items()}, adapters)
+    frozen = {key: ops.place(weight) for key, weight in weights.items()}
+    placed = adapted_weights(frozen, {key: ops.own(array) for key, array in adapters.items()})
     precision: ops.Precision = "f32" if (dtype or stored.dtype) == "f32" else "bf16"
     stored.check()  # of what was just cast, or copied to a GPU
     transformer = Transformer(file.config, placed, precision, stored.check)

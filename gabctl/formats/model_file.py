@@ -94,10 +94,6 @@ class Heads:
 Pieces: TypeAlias = dict[str, ops.Stored | Heads]
 
 
-def _arrays_of(piece: ops.Stored | Heads) -> list[np.ndarray]:
-    return piece.parts if isinstance(piece, Heads) else arrays_of(piece)
-
-
 @dataclass(frozen=True)
 class ModelFile:
     """What a file's header tells. No weight is read before `stored`."""
@@ -122,7 +118,8 @@ class ModelFile:
             piece = pieces[name]
             weight = piece.joined() if isinstance(piece, Heads) else piece
             weights[name] = weight if tensor.is_matrix else ops.cast(weight, "f32")
-        guard(array for piece in pieces.values() for array in _arrays_of(piece))()  # some were copied just now
+        copied = (piece for name, piece in pieces.items() if piece is not weights[name])
+        guard(array for piece in copied for array in (piece.parts if isinstance(piece, Heads) else arrays_of(piece)))()
         return StoredModel(self.config, weights, self.vocabulary, self.provenance, self.sampling, self.origin)
 
 

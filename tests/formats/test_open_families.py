@@ -210,3 +210,23 @@ def test_a_recipes_model_with_gabctls_vocabulary_exports_as_its_family(gabctl, t
     np.testing.assert_allclose(their_logits(exported), our_logits(run), **TOLERANCE)
     trusting = transformers.AutoTokenizer.from_pretrained("export", trust_remote_code=True)
     assert tokenizer(TEXT).input_ids == trusting(TEXT).input_ids == vocabulary.encode(TEXT).tolist()
+
+
+@pytest.mark.parametrize("rank", [0, 4], ids=["all weights", "LoRA"])
+@pytest.mark.parametrize("case", ["granitemoe"], indirect=True)
+def test_a_fine_tuned_model_stands_alone_and_exports_with_its_credit(case, gabctl, tmp_path, rank):
+    base = shutil.copytree(case[1], tmp_path / "tiny-base")
+    (base / "README.md").write_text("---\nlicense: mit\n---\n")
+    (base / "generation_config.json").write_text('{"do_sample": false}')
+    pairs = ({"question": f"What is {number}?", "answer": "A number."} for number in range(40))
+    gabctl("shard", "-", "--chat", "-v", base, "-o", "data", stdin="\n".join(map(json.dumps, pairs)))
+    settings = "--set", "train.steps=2", "--set", f"lora.rank={rank}"
+    gabctl("finetune", "finetune", "--from", base, "--data", "data", "-o", "run", *settings)
+    shutil.rmtree(base)
+    gabctl("convert", "run", "export", "--to", "transformers")
+    (tokenizer, exported), ours = load_export("export"), formats.load_model("run")
+    assert type(exported) is type(case[0]) and np.abs(their_logits(exported) - their_logits(case[0])).max() > 1e-4
+    np.testing.assert_allclose(their_logits(exported), our_logits("run"), **TOLERANCE)
+    assert tokenizer.chat_template == ours.vocabulary.template.jinja
+    assert (ours.sampling, ours.tuned_to_chat) == ({"temperature": 0}, True)
+    assert "based on tiny-base. Its licence, mit," in Path("export/README.md").read_text()

@@ -10,7 +10,7 @@ from gabctl.errors import InputError
 from gabctl.formats.families.rope import read_rope
 from gabctl.formats.families.spelling import SHARED_KEYS, Fields, Sizes, Spelling
 from gabctl.formats.json_files import checked
-from gabctl.model.config import Size
+from gabctl.model.config import ModelConfig, Size
 
 MODEL_TYPE = "gift_of_gab"
 _MLP = r"(mlp|moe|block_sparse_moe|feed_forward|ffn)\."
@@ -28,6 +28,8 @@ def _read_rest(fields: Fields, source: str | Path, measured: Sizes) -> dict[str,
             "which is another architecture. Use the current gszauer/Gab100M."
         )
     values = {"family": checked(fields, _Rest, source).family, **read_rope(fields, source)}
+    if fields.get("num_experts_per_tok") == 0:  # as a dense model may have it
+        values["experts_per_token"] = ModelConfig.experts_per_token
     if size := fields.get("moe_intermediate_size"):
         values["hidden"] = checked(size, Size, f"{source}, moe_intermediate_size")
     if "experts" in measured and any(re.search("expert|moe", key) for key in fields):

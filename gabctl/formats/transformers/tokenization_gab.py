@@ -1,4 +1,4 @@
-"""The Transformers tokenizer of a character vocabulary, such as WikiGPT's. Gab's BPE needs no class of its own."""
+"""Tokenizer classes for the exports that need one: of a character vocabulary, and of Qwen2 with another's rules."""
 
 from typing import Any
 

@@ -2,13 +2,16 @@
 
 import json
 from collections import Counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gabctl.tokenizer import END_OF_TEXT, BytePairs, Characters, Vocabulary
 from gabctl.tokenizer.byte_level import to_alphabet
 from gabctl.tokenizer.gab.letters import LETTERS
 from gabctl.tokenizer.gab.template import ESCAPE
 from gabctl.tokenizer.markers import END, END_THINK, THINK
+
+if TYPE_CHECKING:
+    from gabctl.tokenizer.pretrained.vocabulary import PretrainedVocabulary
 
 _PAD_MARKERS = "<|pad|>", END_OF_TEXT, END
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
@@ -79,21 +82,28 @@ def _characters(vocabulary: Vocabulary) -> dict[str, Any]:
     return {"added_tokens": [], "decoder": {"type": "Fuse"}, "model": model}
 
 
-def _pad_id(vocabulary: Vocabulary, *, own_code: bool = False) -> int | None:
+def _as_pretrained(vocabulary: Vocabulary) -> "PretrainedVocabulary | None":
+    from gabctl.tokenizer.pretrained.vocabulary import PretrainedVocabulary  # which imports the tokenizers library
+
+    return vocabulary if isinstance(vocabulary, PretrainedVocabulary) else None
+
+
+def _pad_id(vocabulary: Vocabulary, *, own_code: bool) -> int | None:
     """Only an export's own tokenizer class can pad with a character, and still decode it."""
     if isinstance(vocabulary, Characters):
         return 0 if own_code else None
+    if pretrained := _as_pretrained(vocabulary):
+        return vocabulary.marker(pretrained.special_tokens.get("pad_token", ""))
     return next((id for marker in _PAD_MARKERS if (id := vocabulary.marker(marker)) is not None), None)
 
 
 def special_ids(vocabulary: Vocabulary) -> dict[str, Any]:
     """For `config.json` and `generation_config.json`."""
     stops = sorted(vocabulary.stop_ids, key=lambda id: (id == vocabulary.separator, id))
-    pad = _pad_id(vocabulary, own_code=True)
     return {
         "bos_token_id": next(iter(vocabulary.start_ids), None),
         "eos_token_id": stops or None,
-        "pad_token_id": vocabulary.separator if pad is None else pad,
+        "pad_token_id": _pad_id(vocabulary, own_code=True),
     }
 
 
@@ -122,8 +132,8 @@ def tokenizer_config(vocabulary: Vocabulary, context: int, *, own_code: bool = T
 
 def tokenizer_files(vocabulary: Vocabulary, context: int, *, own_code: bool) -> dict[str, str]:
     """The text of each file. `own_code` says whether the export is loaded with `trust_remote_code` anyway."""
-    if not isinstance(vocabulary, BytePairs | Characters):
-        return vocabulary.files()
+    if pretrained := _as_pretrained(vocabulary):
+        return pretrained.files()
     return {
         "tokenizer.json": json.dumps(tokenizer_json(vocabulary)) + "\n",
         "tokenizer_config.json": json.dumps(tokenizer_config(vocabulary, context, own_code=own_code), indent=2) + "\n",
