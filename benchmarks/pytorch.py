@@ -45,11 +45,11 @@ def build(
     return model
 
 
-class _BatchedMixture(torch.nn.Module):
+class _BatchedMixture(GabMixture):
     """The exported mixture as one would write it to train on a GPU: fixed shapes, and one product for all experts."""
 
     def __init__(self, mixture: GabMixture) -> None:
-        super().__init__()
+        torch.nn.Module.__init__(self)
         self.config, self.router = mixture.config, mixture.router
         self.up, self.bias, self.down = (
             torch.nn.Parameter(torch.stack([expert.get_parameter(name).detach() for expert in mixture.experts]))
