@@ -33,7 +33,7 @@ def describe_vocabulary(vocabulary: Vocabulary) -> dict[str, Any]:
 def _marked_sample(document: Document, vocabulary: Vocabulary) -> str:
     """The start of a row, with its scored tokens in «». A long unscored stretch is shortened, so that some show."""
     scored = [True] * len(document.ids) if document.scored is None else document.scored.tolist()
-    parts = []
+    parts: list[str] = []
     for is_scored, run in groupby(zip(document.ids.tolist(), scored, strict=True), lambda pair: pair[1]):
         ids = [number for number, _ in run]
         text = vocabulary.decode(ids[:_SAMPLE_TOKENS], continues=bool(parts)).decode(errors="replace")

@@ -192,3 +192,13 @@ def test_train_bpe_reads_the_same_files(gabctl):
     result = gabctl("train-bpe", "corpus", "--chars", "--json", "--quiet")
     assert (result.json["files"], result.json["files_left_out"], result.json["bytes"]) == (1, 2, len("train.jsonl"))
     assert "1 .png" in result.stderr
+
+
+def test_a_programs_json_is_left_out_but_records_never_are(gabctl):
+    make("a.py")
+    Path("corpus/browsers.json").write_text('{"browsers": [1, 2]}')
+    Path("corpus/story.json").write_text('{"text": "story"}')
+    documents, result = read(gabctl, "corpus")
+    assert (documents, result.json["files_left_out"]) == (["a.py", "story"], 1)
+    Path("corpus/rows.json").write_text('[{"prose": "lost?"}]')
+    assert "--field" in gabctl("shard", "corpus", "-v", VOCAB, "-o", "new", status=2).stderr

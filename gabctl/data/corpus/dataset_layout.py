@@ -7,12 +7,14 @@ has a `test` folder and a manual has a `training.md`, so a split is known by wha
 import re
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 import msgspec
 
 from gabctl.data.corpus.readers import format_of
+from gabctl.data.corpus.records import BadRecord, Reading, find_layout
 from gabctl.errors import InputError
 
 TRAIN, HELD_OUT = "training", "test or validation"
@@ -24,6 +26,7 @@ _CARD = re.compile(r"(readme|licen[cs]e|citation|dataset_card)(\.\w+)?", re.IGNO
 _SETTINGS = re.compile(
     r"(dataset_(dict|infos?)|dataset-metadata|package(-lock)?|[jt]sconfig(\.\w+)?|composer|config|vocab)\.json"
 )
+_LARGEST_SETTINGS = 4 << 20
 
 
 class _SavedState(msgspec.Struct):
@@ -62,7 +65,7 @@ def _saved_files(folder: Path) -> set[str] | None:
     return names
 
 
-class Layout:
+class DatasetLayout:
     """The roles of some files, given all that were found together."""
 
     def __init__(self, files: Iterable[Path]) -> None:
@@ -80,6 +83,7 @@ class Layout:
         self._unpaired: set[tuple[str, ...]] = set()  # held-out splits with no training split beside them
         for folder, entries in self._entries.items():
             self._find_splits(folder, {name: kinds for name, kinds in entries.items() if _CODE not in kinds})
+        self._has_code = any(_CODE in kinds for kinds in self._entries[()].values())
         self.has_splits = bool(self._splits)
         self._saved_files = cache(_saved_files)
 
@@ -120,6 +124,18 @@ class Layout:
         kinds = set().union(*(kinds for name, kinds in entries.items() if name != loading_script)) - {None}
         beside = (folder.parts, (*folder.parts, "data"))
         return kinds == {_RECORDS} or (_CODE not in kinds and any(entry[:-1] in beside for entry in self._splits))
+
+    def is_programs_json(self, file: Path) -> bool:
+        """A source tree is full of JSON files that are one object with no text in it, under any name."""
+        if not (self._has_code and file.suffix.lower() == ".json" and file.is_file()):
+            return False
+        with suppress(OSError, ValueError, RecursionError), file.open("rb") as content:
+            fields = msgspec.json.decode(content.read(_LARGEST_SETTINGS), type=dict[str, msgspec.Raw])
+            try:
+                find_layout(tuple(fields), Reading(chat=None))
+            except BadRecord:
+                return True
+        return False
 
     def companion(self, file: Path) -> str | None:
         """What a file is, if it lies beside the data without being data."""

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from gabctl.data.corpus.dataset_layout import HELD_OUT, TRAIN, Layout, split_word
+from gabctl.data.corpus.dataset_layout import HELD_OUT, TRAIN, DatasetLayout, split_word
 from gabctl.data.corpus.readers import format_of, suffix_of
 from gabctl.data.corpus.records import Reading
 from gabctl.data.corpus.search import Search
@@ -102,7 +102,7 @@ class _Choice:
 
     def __init__(self, found: Sequence[_Found], reading: Reading, held_out: bool) -> None:
         self._reading, self.other_split = reading, TRAIN if held_out else HELD_OUT
-        self._layout = Layout(entry.path for entry in found)
+        self._layout = DatasetLayout(entry.path for entry in found)
         self._included, self._excluded = _matcher(reading.include), _matcher(reading.exclude)
         self._names_file = _matcher([line.rpartition("/")[2] for line in reading.include if _picks_names(line)])
         self._names_split = _matcher([line for line in reading.include if split_word(line)])
@@ -126,6 +126,8 @@ class _Choice:
         usual = known and (known.conversations or not reading.chat)
         if not (usual or found.picked or self._names_file(found._replace(root=path.parent))):
             return suffix_of(name) or "without a suffix"
+        if not (found.picked or reading.field or reading.chat) and self._layout.is_programs_json(path):
+            return "of settings"
         return self._layout.companion(path)
 
 

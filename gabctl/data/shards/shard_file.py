@@ -108,13 +108,13 @@ class ShardReader:
             index = _index(pa.py_buffer(content), listed, self._dtype)
         except (pa.ArrowException, OSError, ValueError, KeyError) as error:
             self.refuse(error)
-        if zlib.crc32(np.frombuffer(content, self._dtype, listed.tokens, index.ids_at)) != listed.crc32:
+        if zlib.crc32(np.frombuffer(content, self._dtype, listed.tokens, index.ids_at).data) != listed.crc32:
             self.refuse("its ids do not have the CRC that the manifest lists")
         offsets = np.frombuffer(content, np.int32, listed.rows + 1, index.offsets_at)
         intact = (offsets[0], offsets[-1]) == (0, listed.tokens)
         if index.scored_at is not None:
             bits = np.frombuffer(content, np.uint8, -(-listed.tokens // 8), index.scored_at)
-            intact = intact and np.diff(offsets).all() and np.bitwise_count(bits).sum() == listed.scored_tokens
+            intact &= bool(np.diff(offsets).all() and np.bitwise_count(bits).sum() == listed.scored_tokens)
         if not intact:
             self.refuse("its rows or scored tokens are not those that the manifest counts")
         return index
