@@ -202,3 +202,8 @@ def test_a_programs_json_is_left_out_but_records_never_are(gabctl):
     assert (documents, result.json["files_left_out"]) == (["a.py", "story"], 1)
     Path("corpus/rows.json").write_text('[{"prose": "lost?"}]')
     assert "--field" in gabctl("shard", "corpus", "-v", VOCAB, "-o", "new", status=2).stderr
+
+
+def test_scripts_beside_the_data_do_not_hide_its_splits_or_its_card(gabctl):
+    make("README.md", "clean.py", "train/a.jsonl", "train/make.py", "test/a.jsonl", "test/make.py")
+    assert read(gabctl, "corpus")[0] == ["clean.py", "test/make.py", "train/a.jsonl", "train/make.py"]

@@ -82,7 +82,8 @@ class DatasetLayout:
         self._splits: dict[tuple[str, ...], str] = {}
         self._unpaired: set[tuple[str, ...]] = set()  # held-out splits with no training split beside them
         for folder, entries in self._entries.items():
-            self._find_splits(folder, {name: kinds for name, kinds in entries.items() if _CODE not in kinds})
+            data = {name: kinds for name, kinds in entries.items() if _RECORDS in kinds or _CODE not in kinds}
+            self._find_splits(folder, data)
         self._has_code = any(_CODE in kinds for kinds in self._entries[()].values())
         self.has_splits = bool(self._splits)
         self._saved_files = cache(_saved_files)
@@ -110,8 +111,10 @@ class DatasetLayout:
 
     def split(self, file: Path, given: str) -> str | None:
         """The split that a file is in. One that stands alone is simply the data, if the input `given` names it."""
+        if not self._splits or _kind(file.name) == _CODE:
+            return None
         found = None
-        for depth in range(len(file.parts) if self._splits else 0):
+        for depth in range(len(file.parts)):
             entry = file.parts[: depth + 1]
             if entry in self._unpaired and split_word(entry[-1]) in (*Path(given).parts, split_word(Path(given).name)):
                 continue
@@ -123,7 +126,7 @@ class DatasetLayout:
         loading_script = f"{folder.resolve().name}.py"
         kinds = set().union(*(kinds for name, kinds in entries.items() if name != loading_script)) - {None}
         beside = (folder.parts, (*folder.parts, "data"))
-        return kinds == {_RECORDS} or (_CODE not in kinds and any(entry[:-1] in beside for entry in self._splits))
+        return kinds == {_RECORDS} or any(entry[:-1] in beside for entry in self._splits)
 
     def is_programs_json(self, file: Path) -> bool:
         """A source tree is full of JSON files that are one object with no text in it, under any name."""

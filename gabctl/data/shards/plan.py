@@ -11,7 +11,7 @@ from typing import TypeAlias
 import msgspec
 from xxhash import xxh3_128
 
-from gabctl.data.corpus.readers import suffix_of
+from gabctl.data.corpus.readers import format_of, suffix_of
 from gabctl.data.corpus.records import Reading
 from gabctl.data.corpus.sources import Source, stored_bytes
 from gabctl.data.corpus.thread_pool import ThreadPool
@@ -27,6 +27,12 @@ _READ_BYTES = 64 << 10  # which stays in the processor's cache
 
 def no_progress(title: str, total: float | None, unit: str) -> AbstractContextManager[Callable[[int], object]]:
     return nullcontext(lambda amount: None)
+
+
+def _outline(source: Source) -> tuple[str, str | None, int | None]:
+    """What a file's name says about how it is read, and its size."""
+    known = format_of(source.name)
+    return suffix_of(source.name), known.name if known else None, source.size
 
 
 def _span_groups(sources: Sequence[Source]) -> Iterator[list[_Span]]:
@@ -73,7 +79,7 @@ class ShardPlan:
         # A flag that a later release adds changes no key until it is used. These three change no token of the sources.
         reading = replace(self.reading, include=(), exclude=(), skip_bad=False)
         flags = {name: value for name, value in asdict(reading).items() if value != usual[name]}
-        files = [[(suffix_of(file.name), file.size) for file in split] for split in (self.sources, self.val_sources)]
+        files = [list(map(_outline, split)) for split in (self.sources, self.val_sources)]
         return vocabulary.fingerprint, framing, flags, self.val_fraction, files
 
     def key(self, progress: ShowProgress = no_progress) -> str | None:
