@@ -9,28 +9,41 @@ import typer
 
 from gabctl.cli import output
 from gabctl.cli.options import DeviceOption, JsonFlag, QuietFlag, ThreadsOption
+from gabctl.cli.options.corpus import corpus_flags
 from gabctl.errors import InputError
 
 if TYPE_CHECKING:
+    from gabctl.data import Reading
     from gabctl.train.job import Request
     from gabctl.train.loop import Outcome
     from gabctl.train.session import Session
 
 EXAMPLES = {
-    "pretrain": "gabctl pretrain mini --data data/pretrain --set train.steps=600",
-    "finetune": "gabctl finetune finetune --from runs/mini --data data/chat -o runs/chat",
+    "pretrain": "gabctl pretrain mini --data data/pretrain --set train.steps=600\n"
+    "gabctl pretrain --from HuggingFaceTB/SmolLM2-135M --data notes/ -o runs/notes",
+    "finetune": "gabctl finetune --from HuggingFaceTB/SmolLM2-135M-Instruct --data tickets.csv -o runs/tickets\n"
+    "gabctl finetune finetune --from runs/mini --data data/chat -o runs/chat",
 }
 _INTERRUPTED = 130
 
 RecipeArgument = Annotated[
-    str, typer.Argument(metavar="RECIPE", help="A TOML file or a built-in name; see `gabctl recipe list`.")
+    str | None,
+    typer.Argument(
+        metavar="[RECIPE]", help="A TOML file or a built-in name; see `gabctl recipe list`. Default with --from: auto."
+    ),
 ]
 FromOption = Annotated[str | None, typer.Option("--from", metavar="MODEL", help="The model to start from.")]
 DataOption = Annotated[
-    Path | None, typer.Option("--data", metavar="DIR", help="A shard folder. Default: the recipe's.")
+    list[str] | None,
+    typer.Option(
+        "--data",
+        metavar="DATA",
+        help="A shard folder or, with --from, files that `shard` reads. Repeat it for more files.",
+    ),
 ]
 RunOption = Annotated[
-    Path | None, typer.Option("--output", "-o", metavar="RUN", help="The run's folder. Default: runs/<recipe name>.")
+    Path | None,
+    typer.Option("--output", "-o", metavar="RUN", help="The run's folder. Default: runs/<recipe or command>."),
 ]
 SetOption = Annotated[
     list[str] | None, typer.Option("--set", metavar="TABLE.KEY=VALUE", help="Change a recipe key. Repeat it for more.")
@@ -52,14 +65,30 @@ WorkersOption = Annotated[
 ]
 
 
+def _flags_as_changes(start: str | None, data: list[str], reading: "Reading") -> list[str]:
+    """As `--set` takes them, so that the run's recipe records them."""
+    from gabctl.cli.options.model import choose_model
+    from gabctl.train.recipe import toml_value
+    from gabctl.train.recipe.schema import READING_KEYS
+
+    if "" in data:
+        raise InputError("the data's name is empty. Name shards or files, or leave --data out.")
+    keys: dict[str, Any] = {"data.path": data[0]} if len(data) == 1 else {"data.files": data}
+    keys |= {f"data.{key}": getattr(reading, key) for key in READING_KEYS}
+    keys["train.from"] = None if start is None else str(choose_model(start))
+    return [f"{key}={toml_value(value)}" for key, value in keys.items() if value]
+
+
 def _show_plan(request: "Request", folder: Path, workers: int, as_json: bool) -> None:
     from gabctl.model import count_parameters
     from gabctl.runs.folder import Run
     from gabctl.train import budget
+    from gabctl.train.datasets import Sharding
+    from gabctl.train.fitting import Workers
     from gabctl.train.job import resolve
     from gabctl.train.schedule import last_peak_step, learning_rate, warmup_steps
 
-    job = resolve(request, None, workers, dry=True)
+    job = resolve(request, None, Workers(workers, workers), Sharding(progress=output.progress), dry=True)
     settings, optimizer, needs = job.recipe.train, job.recipe.optimizer, budget.estimate(job.parameters)
     plan: dict[str, Any] = {
         "parameters": count_parameters(job.config),
@@ -114,8 +143,9 @@ def _train(session: "Session") -> "Outcome":
 
 
 def _command(kind: Literal["pretrain", "finetune"], summary: str) -> Callable[..., None]:
+    @corpus_flags
     def command(
-        recipe: RecipeArgument,
+        recipe: RecipeArgument = None,
         start: FromOption = None,
         data: DataOption = None,
         folder: RunOption = None,
@@ -126,16 +156,16 @@ def _command(kind: Literal["pretrain", "finetune"], summary: str) -> Callable[..
         restart_if_changed: RestartIfChangedFlag = False,
         extend: ExtendFlag = False,
         workers: WorkersOption = 1,
+        *,
+        reading: "Reading",
         device: DeviceOption = "auto",
         threads: ThreadsOption = None,
         as_json: JsonFlag = False,
         quiet: QuietFlag = False,
     ) -> None:
         from gabctl import checkup, ops
-        from gabctl.cli.options.model import choose_model
         from gabctl.runs.folder import default_folder
         from gabctl.train.job import Request
-        from gabctl.train.recipe import toml_value
         from gabctl.train.session import Sitting, open_session
 
         if restart and extend:
@@ -143,15 +173,20 @@ def _command(kind: Literal["pretrain", "finetune"], summary: str) -> Callable[..
         ops.use_device(device)
         if device == "auto" and (advice := checkup.gpu_advice()):
             output.warn(advice)
-        paths = {"data.path": data, "train.from": None if start is None else choose_model(start)}
-        changes = [*(changes or []), *(f"{key}={toml_value(str(path))}" for key, path in paths.items() if path)]
-        request, folder = Request(kind, recipe, changes), folder or default_folder(recipe)
+        changes = [*(changes or []), *_flags_as_changes(start, data or [], reading)]
+        if recipe is None and start is None and kind == "pretrain":
+            raise InputError("name a recipe, as in `gabctl pretrain mini`, or a model to go on from with --from.")
+        folder, recipe = (
+            folder or default_folder(kind if recipe is None else recipe),
+            "auto" if recipe is None else recipe,
+        )
+        request = Request(kind, recipe, changes)
         if dry_run:
             _show_plan(request, folder, workers, as_json)
             return
 
         arguments = [kind, *(f"--set={change}" for change in changes), f"--device={device}", "--quiet", "--", recipe]
-        sitting = Sitting(folder, restart, extend, stop_after, workers, arguments, restart_if_changed)
+        sitting = Sitting(folder, restart, extend, stop_after, workers, arguments, restart_if_changed, output.progress)
         with open_session(request, sitting) as session:
             outcome, leads, steps = _train(session), session.leads, session.job.recipe.train.steps
         if leads:

@@ -24,6 +24,7 @@ class Identity(msgspec.Struct, frozen=True):
     data: tuple[str, ...]
     start: str
     defaulted: tuple[str, ...] | None = None  # the recipe's keys that were worked out; version 1 does not say
+    shards: str = ""  # the key of the shards that the run made, if its data came as files
     version: int = VERSION
 
 
@@ -70,6 +71,9 @@ class Run:
         named = self.checkpoint_folder.glob("step-*")
         return sorted((path for path in named if re.fullmatch(r"step-[0-9]+", path.name)), key=_step)
 
+    def shards(self, key: str) -> Path:
+        return self.folder / f"shards-{key}"
+
     def model_file(self) -> Path | None:
         """The final model or, while there is none, the newest checkpoint's."""
         candidates = (folder / MODEL_FILE for folder in (self.folder, *reversed(self.checkpoints())))
@@ -98,6 +102,8 @@ class Run:
 
     def data(self) -> dict[Path, float]:
         """The shard folders that the run is trained on, with their shares of the tokens."""
+        if self.setting("data", "files"):
+            return {self.shards(self.identity().shards): 1.0}
         match self.setting("data", "mix"), self.setting("data", "path"):
             case dict(mix), _ if mix:
                 return {Path(path): share / sum(mix.values()) for path, share in mix.items()}

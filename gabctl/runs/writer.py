@@ -3,6 +3,7 @@
 import fcntl
 import logging
 import os
+import re
 import shutil
 import zlib
 from collections.abc import Iterator
@@ -62,7 +63,7 @@ class RunWriter(Run):
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The system drops the lock when its process ends. A run that never began leaves no folder behind."""
+        """The system drops the lock when its process ends, however that happens."""
         check_link(self.folder)
         created = [folder for folder in (self.folder, *self.folder.parents) if not folder.exists()]
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -75,11 +76,20 @@ class RunWriter(Run):
             try:
                 yield
             finally:
-                if self._holds_lock() and not self.identity_file.exists():
-                    with suppress(OSError):
-                        Path(self._lock.name).unlink()
-                        for folder in created:
-                            folder.rmdir()
+                if self._holds_lock():
+                    with suppress(OSError, InputError):
+                        self._tidy(created)
+
+    def _tidy(self, created: list[Path]) -> None:
+        """Remove the shards that were made for a refused or replaced job, and the folders of a run that never began."""
+        in_use = [path.resolve() for path in self.data()] if self.identity_file.exists() else []
+        for path in self.folder.iterdir():
+            if re.fullmatch(r"shards-[0-9a-f]{16}", path.name) and path.resolve() not in in_use:
+                shutil.rmtree(path)
+        if not self.identity_file.exists():
+            Path(self._lock.name).unlink()
+            for folder in created:
+                folder.rmdir()
 
     def _holds_lock(self) -> bool:
         with suppress(OSError):
@@ -135,6 +145,9 @@ class RunWriter(Run):
         folder = self.folder.resolve()
         aside = next(path for n in count(1) if not (path := folder.with_name(f"{folder.name}.old-{n}")).exists())
         aside.mkdir()
+        with suppress(InputError, FileNotFoundError):
+            if key := self.identity().shards:  # copied, because the new run may be using them too
+                shutil.copytree(self.shards(key), Run(aside).shards(key))
         for entry in self._entries():
             shutil.move(entry, aside)
         sync_folder(aside)

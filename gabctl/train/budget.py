@@ -10,12 +10,14 @@ import psutil
 
 from gabctl import ops
 from gabctl.errors import InputError
-from gabctl.model import count_parameters
+from gabctl.model import ModelConfig, count_parameters
 from gabctl.train.optimizers import make_optimizer
 from gabctl.train.parameters import Parameters, Shapes
+from gabctl.train.recipe.schema import TrainSettings
 
 _PROGRAM_BYTES = 600e6  # Python, the compiler and the kernels' scratch space
 _METRICS_LINE_BYTES = 300
+_LOGIT_ROWS = 768  # the kernels hold 512 tokens' logits at a time, and their gradient in bf16
 _CGROUP_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -35,13 +37,18 @@ def _float32_bytes(shapes: Shapes) -> int:
     return 4 * sum(map(prod, shapes.values()))
 
 
-def _activation_bytes(parameters: Parameters) -> int:
-    config, longest = parameters.model.config, parameters.recipe.train.longest_context
-    hidden = config.hidden * (config.experts_per_token if config.experts else 2 if config.activation == "swiglu" else 1)
-    block, logits = 10 * config.dim + 2 * hidden, config.vocab
-    if ops.current_device() == "gpu":  # the definitions keep attention's weights and more copies of the logits
-        block, logits = block + config.heads * longest, 3 * logits
-    return 4 * max(parameters.recipe.train.micro_tokens, longest) * (config.layers * block + logits)
+def _longest_row(settings: TrainSettings) -> int:
+    return max(settings.longest_context, settings.longest_row)
+
+
+def _activation_bytes(config: ModelConfig, settings: TrainSettings) -> int:
+    """What the forward pass of one micro-batch keeps for the backward pass."""
+    row = _longest_row(settings)
+    tokens, matrices = max(settings.micro_tokens, row), 3 if config.activation == "swiglu" else 2
+    block = 10 * config.dim + matrices * config.hidden * (config.experts_per_token if config.experts else 1)
+    if ops.current_device() == "gpu":  # the definitions keep attention's weights, and copies of all the logits
+        return 4 * tokens * (config.layers * (block + config.heads * row) + 3 * config.vocab)
+    return 4 * (tokens * config.layers * block + min(tokens, _LOGIT_ROWS) * config.vocab)
 
 
 def estimate(parameters: Parameters) -> Budget:
@@ -52,7 +59,9 @@ def estimate(parameters: Parameters) -> Budget:
     checkpoint = trained + optimizer
     disk = settings.keep_checkpoints * checkpoint + max(checkpoint, model) + bool(settings.keep_best) * trained
     disk += settings.steps * (_METRICS_LINE_BYTES + 8 * parameters.model.config.experts)
-    return Budget(parameters.frozen_bytes + 2 * trained + optimizer, _activation_bytes(parameters), disk)
+    return Budget(
+        parameters.frozen_bytes + 2 * trained + optimizer, _activation_bytes(parameters.model.config, settings), disk
+    )
 
 
 def memory_in_use() -> int:
@@ -63,7 +72,9 @@ def memory_available() -> int:
     """What this process holds and what it can still take, on the device where it runs."""
     if ops.current_device() == "gpu":
         info = mx.device_info()
-        return int(info.get("max_recommended_working_set_size") or info["total_memory"])
+        if "free_memory" in info:  # CUDA, where other programs may hold much of the card
+            return int(info["free_memory"]) + mx.get_active_memory() + mx.get_cache_memory()
+        return int(info["max_recommended_working_set_size"])
     limits = [path.read_text().strip() for path in _CGROUP_LIMITS if path.exists()]
     return min([psutil.virtual_memory().available + memory_in_use(), *map(int, filter(str.isdigit, limits))])
 
@@ -80,8 +91,8 @@ def memory_shortfall(parameters: Parameters, local_workers: int) -> str | None:
     if budget.memory <= available:
         ways.append("Each worker holds its own copy, so lower --workers.")
     elif budget.memory - budget.activations < available:
-        key = "micro_tokens" if settings.micro_tokens > settings.longest_context else "context_schedule"
-        ways.append(f"Lower train.{key}.")
+        rows = "longest_row" if settings.longest_row > settings.longest_context else "context_schedule"
+        ways.append(f"Lower train.{'micro_tokens' if settings.micro_tokens > _longest_row(settings) else rows}.")
     elif not settings.start:
         ways.append("Lower model.experts, model.layers or model.dim.")
     if settings.start:

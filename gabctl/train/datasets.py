@@ -1,29 +1,45 @@
-"""Opening a run's shard folders, and checking that they suit the command, the model and each other."""
+"""Opening a run's data, as shard folders or files, and checking that it suits the command and the model."""
 
+import atexit
+import glob
 import logging
 import shlex
+import shutil
+import tempfile
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from gabctl.data import Shards, open_shards
-from gabctl.data.batches.feed import Dataset, Feed, TextBlocks
-from gabctl.data.batches.packing import ChatBlocks
+from msgspec.structs import replace
+
+from gabctl.data import Reading, Shards, inputs_key, is_shard_folder, open_shards, parse_roles, prepare_shards
+from gabctl.data.batches.feed import Blocks, Dataset, Feed, TextBlocks
+from gabctl.data.batches.packing import ChatBlocks, row_length
+from gabctl.data.shards.plan import ShowProgress, no_progress
 from gabctl.errors import InputError
 from gabctl.files import check_link
 from gabctl.formats import StoredModel
-from gabctl.runs.folder import Kind
+from gabctl.runs.folder import Kind, Run
 from gabctl.tokenizer import Vocabulary
-from gabctl.train.recipe.schema import DataSettings, Notes, Recipe, TrainSettings
+from gabctl.train.recipe.schema import READING_KEYS, DataSettings, Notes, Recipe, TrainSettings
 from gabctl.train.schedule import total_tokens
 
 DEFAULT_FOLDERS = {"pretrain": "data/pretrain", "finetune": "data/chat"}
+
+
+class Sharding(NamedTuple):
+    """Where data that comes as files is sharded, and how that is shown."""
+
+    run: Run | None = None  # without one, the shards last as long as the process
+    progress: ShowProgress = no_progress
 
 
 @dataclass(frozen=True)
 class TrainingData:
     settings: DataSettings  # with absolute paths
     shards: dict[str, Shards]  # by the name that the user gave
+    key: str = ""  # of the shards that were made from files
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -33,18 +49,32 @@ class TrainingData:
     def fingerprints(self) -> tuple[str, ...]:
         return tuple(shards.fingerprint for shards in self.shards.values())
 
-    def feed(self, settings: TrainSettings, notes: Notes) -> Feed:
-        """The data in rows of the longest context."""
-        length, datasets = settings.longest_context, []
+    @property
+    def tokens(self) -> int:
+        return sum(shards.train.tokens for shards in self.shards.values())
+
+    def conversation_row(self, context: int) -> int:
+        return max(row_length(shards.train, context) for shards in self.shards.values())
+
+    def feed(self, settings: TrainSettings, context: int, notes: Notes) -> tuple[Feed, TrainSettings]:
+        """The data in rows of the longest context, and the settings with the longest row that it turned out to need."""
+        length, datasets, longest = settings.longest_context, [], 0
+        limit = max(min(settings.longest_row, context), length)
         shares = [Fraction(str(share)) for share in self.settings.mix.values()] or [Fraction(1)]
         for (name, shards), share in zip(self.shards.items(), shares, strict=True):
+            train: Blocks
+            val: Blocks
             if shards.chat:
-                datasets.append(_chat_dataset(name, share / sum(shares), shards, length, settings.seed, notes))
+                train, val = _chat_blocks(name, shards, length, limit, settings.seed, notes)
+                longest = max(longest, train.longest, val.longest)
             else:
-                datasets.append(_text_dataset(name, share / sum(shares), shards, length))
-            if not datasets[-1].val.count:
+                train, val = TextBlocks(shards.train, length), TextBlocks(shards.val, length)
+            if not train.count:
+                raise InputError(f"{name} has no training text. Shard more text, or hold less out with --val-fraction.")
+            if not val.count:
                 notes.append((logging.WARNING, f"{name} has nothing held out that fits, so it gets no held-out loss."))
-        return Feed(datasets, length, settings.seed)
+            datasets.append(Dataset(name, share / sum(shares), train, val))
+        return Feed(datasets, length, settings.seed), replace(settings, longest_row=settings.longest_row and longest)
 
 
 def repeats(feed: Feed, settings: TrainSettings, *, intended: bool) -> Notes:
@@ -78,7 +108,7 @@ def _open(kind: Kind, recipe: Recipe, folder: str) -> Shards:
         )
     shards = open_shards(folder)
     if shards.chat and kind == "pretrain":
-        raise InputError(f"{folder} holds conversations. Train on them with `gabctl finetune finetune --from MODEL`.")
+        raise InputError(f"{folder} holds conversations. Train on them with `gabctl finetune --from MODEL`.")
     if not shards.chat and kind == "finetune":
         raise InputError(
             f"{folder} holds plain text. Shard conversations with --chat, or use `gabctl pretrain --from`."
@@ -86,33 +116,68 @@ def _open(kind: Kind, recipe: Recipe, folder: str) -> Shards:
     return shards
 
 
-def _text_dataset(name: str, share: Fraction, shards: Shards, length: int) -> Dataset:
-    dataset = Dataset(name, share, TextBlocks(shards.train, length), TextBlocks(shards.val, length))
-    if not dataset.train.count:
-        raise InputError(f"{name} has no training text. Shard more text, or hold less out with --val-fraction.")
-    return dataset
-
-
-def _chat_dataset(name: str, share: Fraction, shards: Shards, length: int, seed: int, notes: Notes) -> Dataset:
-    train, val = ChatBlocks(shards.train, length, seed), ChatBlocks(shards.val, length, 0)
+def _chat_blocks(
+    name: str, shards: Shards, length: int, limit: int, seed: int, notes: Notes
+) -> tuple[ChatBlocks, ChatBlocks]:
+    train, val = ChatBlocks(shards.train, length, seed, limit), ChatBlocks(shards.val, length, 0, limit)
     if not train.count:
         raise InputError(
-            f"{name} has no training conversation whose first reply ends within the context of {length:,} tokens."
+            f"{name} has no training conversation whose first reply ends within the context of {limit:,} tokens."
             " Use shorter conversations, or lengthen the context with --set model.context=N."
         )
     if train.cut or train.skipped:
         notes.append((
             logging.WARNING,
             f"{train.cut + train.skipped:,} of the {len(shards.train):,} conversations in {name} are longer than the"
-            f" context of {length:,} tokens: {train.cut:,} cut at a turn, {train.skipped:,} skipped.",
+            f" context of {limit:,} tokens: {train.cut:,} cut at a turn, {train.skipped:,} skipped.",
         ))  # fmt: skip
-    return Dataset(name, share, train, val)
+    return train, val
+
+
+def _files(settings: DataSettings) -> tuple[str, ...]:
+    """What is named as data and is no shard folder, not even a damaged one."""
+    path = Path(settings.path)
+    if not settings.path or is_shard_folder(path) or (path / "train-00000.arrow").exists():
+        return settings.files
+    return (settings.path,) if path.exists() or path.suffix or glob.has_magic(settings.path) else ()
+
+
+def _shard(
+    kind: Kind, settings: DataSettings, vocabulary: Vocabulary, sharding: Sharding, notes: Notes
+) -> TrainingData:
+    """The shards' folder is named by their content, so changed files never replace the shards of a run."""
+    flags: dict[str, Any] = {key: value for key in READING_KEYS if (value := getattr(settings, key))}
+    flags["roles"] = parse_roles(f"{theirs}={ours}" for theirs, ours in settings.roles.items())
+    files, reading = _files(settings), Reading(chat=kind == "finetune", **flags)
+    fraction = None if settings.val_fraction == "auto" else settings.val_fraction
+    key = inputs_key(files, vocabulary, reading, fraction)
+    if (run := sharding.run) is None:
+        run = Run(Path(tempfile.mkdtemp(prefix="gabctl-")))
+        atexit.register(shutil.rmtree, run.folder, ignore_errors=True)
+    shards = prepare_shards(files, vocabulary, run.shards(key), reading, fraction, sharding.progress)
+    if shards.chat:
+        notes.append(
+            (logging.INFO, f"{len(shards.train):,} conversations are trained on, and {len(shards.val):,} held out.")
+        )
+    absolute = (
+        Path(name).absolute() if Path(name).exists() else Path(glob.escape(str(Path.cwd())), name) for name in files
+    )
+    return TrainingData(replace(settings, path="", files=tuple(map(str, absolute))), {", ".join(files): shards}, key)
 
 
 def open_data(
-    kind: Kind, recipe: Recipe, base: StoredModel | None, notes: Notes, *, optional: bool
+    kind: Kind, recipe: Recipe, base: StoredModel | None, sharding: Sharding, notes: Notes, *, optional: bool
 ) -> TrainingData | None:
     """`optional` data gives None where it does not exist."""
+    if base and base.vocabulary and _files(recipe.data):
+        return _shard(kind, recipe.data, base.vocabulary, sharding, notes)
+    if recipe.data.files:
+        raise InputError(
+            "files can be trained on only with a starting model's vocabulary. Make shards, and name them with --data:\n"
+            + _how_to_make(kind, recipe, DEFAULT_FOLDERS[kind])
+        )
+    if flag := next((key for key in READING_KEYS if getattr(recipe.data, key)), None):
+        raise InputError(f"data.{flag} and its flag say how to read files, not shards. Pass that to `gabctl shard`.")
     shares = recipe.data.mix or {recipe.data.path or DEFAULT_FOLDERS[kind]: 1.0}
     if optional and not all(Path(folder).exists() for folder in shares):
         return None

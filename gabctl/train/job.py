@@ -12,7 +12,8 @@ from gabctl.errors import InputError
 from gabctl.formats import Provenance, StoredModel, find_model, fingerprint, read_model
 from gabctl.model import GAB_1B, ModelConfig
 from gabctl.runs.folder import Identity, Kind
-from gabctl.train.datasets import open_data, repeats
+from gabctl.train.datasets import Sharding, TrainingData, open_data, repeats
+from gabctl.train.fitting import ONE_WORKER, Workers, fit
 from gabctl.train.parameters import Parameters, choose_parameters
 from gabctl.train.recipe import Recipe, built_in, defaults, find_recipe, overlay, parse_changes, read_tables, to_recipe
 from gabctl.train.recipe.schema import Notes
@@ -50,7 +51,14 @@ class Job:
         return stages(self.recipe.train, self.recipe.train.steps)
 
 
-def resolve(request: Request, earlier: Record | None = None, workers: int = 1, *, dry: bool = False) -> Job:
+def resolve(
+    request: Request,
+    earlier: Record | None = None,
+    workers: Workers = ONE_WORKER,
+    sharding: Sharding | None = None,
+    *,
+    dry: bool = False,
+) -> Job:
     """Work out all that the recipe leaves open. What an `earlier` sitting worked out stays as it was.
 
     A `dry` job assumes whatever data or starting model is missing, and says so in its notes.
@@ -61,42 +69,72 @@ def resolve(request: Request, earlier: Record | None = None, workers: int = 1, *
         raise InputError(f"{file} is empty, so it is no recipe. `gabctl recipe show mini` prints one to start from.")
     given = overlay(tables, changes)
     open_keys = defaults.open_keys(given)
-    recipe = to_recipe(overlay(earlier.kept(open_keys) if earlier else {}, given))
+    settled = overlay(given, earlier.kept(open_keys)) if earlier else given
+    recipe = defaults.with_keep_best(to_recipe(settled), kind, length_given="train.steps" not in open_keys)
 
-    settings, base = recipe.train, None
-    if settings.start:
-        path = find_model(settings.start)
-        base, settings = read_model(path), changed(settings, start=str(path.parent.resolve() / path.name))
-    elif kind == "finetune" or recipe.lora.rank or (file in built_in().values() and "model" not in tables):
-        if not dry:
-            raise InputError("fine-tuning needs a model to start from. Pass one with --from, as in --from runs/mini.")
-        notes.append((logging.INFO, "Without --from, these figures are for Gab 1B."))
-        base, settings = StoredModel(GAB_1B, {}), changed(settings, start="MODEL")
-
-    data = open_data(kind, changed(recipe, train=settings), base, notes, optional=dry)
-    vocabulary = data and data.vocabulary
+    tunes = kind == "finetune" or bool(recipe.lora.rank) or (file in built_in().values() and "model" not in tables)
+    recipe, base = _with_start(recipe, notes, needed=tunes, dry=dry)
+    data = open_data(kind, recipe, base, sharding or Sharding(), notes, optional=dry)
     if base:
         config = inherited_config(base.config, tables, changes, notes)
-        model = replace(base, config=config, vocabulary=vocabulary, provenance=Provenance())
     else:
-        model = StoredModel(new_config(recipe.model, vocabulary and vocabulary.size, notes), {}, vocabulary)
-    if vocabulary and vocabulary.size > model.config.vocab:
-        way_out = "Shard with the model's own vocabulary" if base else "Raise model.vocab, or leave it out"
-        raise InputError(f"the data has {vocabulary.size:,} ids and the model only {model.config.vocab:,}. {way_out}.")
+        config = new_config(recipe.model, data.vocabulary.size if data else None, notes)
+    model = _model(kind, config, base, data)
+    shape = model_table(config, None if base else recipe.model)
+    recipe = changed(recipe, model=shape, data=data.settings if data else recipe.data)
 
-    settings = defaults.with_contexts(settings, kind, model.config.context)
-    feed = data.feed(settings, notes) if data else None
     by_passes = not given.get("train", {}).keys() & {"steps", "tokens"}
-    settings = defaults.with_keep_best(settings, kind, length_given="train.steps" not in open_keys)
-    if not data and (by_passes or not settings.tokens_per_step):
-        notes.append((logging.INFO, f"Without the data, these figures assume {_ASSUMED_TOKENS:,} tokens of it."))
-    settings = defaults.with_steps(settings, kind, feed.tokens if feed else _ASSUMED_TOKENS, workers, notes)
-    if feed:
-        notes += repeats(feed, settings, intended=by_passes)
-    shape = model_table(model.config, None if base else recipe.model)
-    recipe = changed(recipe, model=shape, data=data.settings if data else recipe.data, train=settings)
-    recipe = defaults.with_learning_rate(recipe, kind)
+    recipe, feed = _with_length(recipe, kind, data, notes, by_passes=by_passes)
+    recipe = fit(model, recipe, kind, feed.tokens if feed else _ASSUMED_TOKENS, workers, notes)
+    recipe = defaults.with_learning_rate(defaults.with_routing(recipe, settled.get("routing", {})), kind)
 
     start = fingerprint(base) if base and not dry else ""
-    identity = Identity(kind, data.fingerprints if data else (), start, open_keys)
+    identity = Identity(kind, data.fingerprints if data else (), start, open_keys, data.key if data else "")
     return Job(recipe, choose_parameters(model, recipe, start), feed, identity, notes)
+
+
+def _with_start(recipe: Recipe, notes: Notes, *, needed: bool, dry: bool) -> tuple[Recipe, StoredModel | None]:
+    if recipe.train.start:
+        path = find_model(recipe.train.start)
+        base, start = read_model(path), str(path.parent.resolve() / path.name)
+    elif not needed:
+        return recipe, None
+    elif dry:
+        notes.append((logging.INFO, "Without --from, these figures are for Gab 1B."))
+        base, start = StoredModel(GAB_1B, {}), "MODEL"
+    else:
+        raise InputError("fine-tuning needs a model to start from. Pass one with --from, as in --from runs/mini.")
+    return changed(recipe, train=changed(recipe.train, start=start)), base
+
+
+def _model(kind: Kind, config: ModelConfig, base: StoredModel | None, data: TrainingData | None) -> StoredModel:
+    """The weights to start from, if any, with the config, vocabulary and origin that the result will have."""
+    vocabulary = (base.vocabulary if base else None) or (data.vocabulary if data else None)
+    if vocabulary and vocabulary.size > config.vocab:
+        way_out = "Shard with the model's own vocabulary" if base else "Raise model.vocab, or leave it out"
+        raise InputError(f"the data has {vocabulary.size:,} ids and the model only {config.vocab:,}. {way_out}.")
+    provenance = Provenance()
+    if kind == "finetune":
+        vocabulary, provenance = vocabulary and vocabulary.tuned(), Provenance(tuned_to_chat=True)
+    return replace(base or StoredModel(config, {}), config=config, vocabulary=vocabulary, provenance=provenance)
+
+
+def _with_length(
+    recipe: Recipe, kind: Kind, data: TrainingData | None, notes: Notes, *, by_passes: bool
+) -> tuple[Recipe, Feed | None]:
+    """The rows, the steps and the evaluations, and the data in such rows."""
+    settings, context, feed = recipe.train, recipe.model.context, None
+    if data and kind == "finetune" and not settings.context_schedule:
+        row, settings = data.conversation_row(context), changed(settings, longest_row=settings.longest_row or context)
+    else:
+        row = defaults.text_row(recipe, data.tokens if data else _ASSUMED_TOKENS)
+    settings = defaults.with_contexts(settings, kind, context, row)
+    if data:
+        feed, settings = data.feed(settings, context, notes)
+    elif by_passes or not settings.tokens_per_step:
+        notes.append((logging.INFO, f"Without the data, these figures assume {_ASSUMED_TOKENS:,} tokens of it."))
+    settings = defaults.with_steps(settings, kind, feed.tokens if feed else _ASSUMED_TOKENS, notes)
+    held_out = sum(min(dataset.val.tokens, settings.eval_tokens) for dataset in feed.datasets) if feed else 0
+    if feed:
+        notes += repeats(feed, settings, intended=by_passes)
+    return changed(recipe, train=defaults.with_eval_every(settings, held_out)), feed

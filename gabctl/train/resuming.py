@@ -5,9 +5,11 @@ from typing import NamedTuple
 
 from gabctl.runs.folder import Identity, Run
 from gabctl.train.recipe import Recipe, Tables, differences, read_tables, to_recipe, values
+from gabctl.train.recipe.schema import READING_KEYS
 
-# Data and starting weights are compared by content, so their paths are free too.
-_FREE_KEYS = {"train.checkpoint_minutes", "train.keep_checkpoints", "train.stall_seconds", "train.from", "data.path"}
+# Data and starting weights are compared by content, so where they lie and how they are read is free too.
+_FREE_KEYS = {"train.checkpoint_minutes", "train.keep_checkpoints", "train.stall_seconds", "train.from"}
+_FREE_KEYS |= {f"data.{key}" for key in ("path", "files", "val_fraction", *READING_KEYS)}
 _MEASURING_KEYS = {"train.eval_every", "train.eval_tokens"}
 
 
@@ -22,7 +24,7 @@ class Record(NamedTuple):
     def kept(self, open_keys: Collection[str]) -> Tables:
         """The values of the keys that were left open then, and are now."""
         keys = set(open_keys).intersection(open_keys if self.identity.defaulted is None else self.identity.defaulted)
-        keys |= {"train.micro_tokens", "train.eval_every"}
+        keys |= {"train.micro_tokens", "train.eval_every"}.intersection(open_keys)
         if "train.steps" not in open_keys:  # its default follows from whether the length is given
             keys.discard("train.keep_best")
         tables: Tables = {}
@@ -46,7 +48,7 @@ class Record(NamedTuple):
         if identity.kind != job.identity.kind:
             changes["kind"] = f"the command was {identity.kind} and is now {job.identity.kind}"
         if identity.data != job.identity.data:
-            then, now = (", ".join(side.data.mix) or side.data.path for side in (recipe, job.recipe))
+            then, now = (", ".join(side.data.mix or side.data.files) or side.data.path for side in (recipe, job.recipe))
             changes["data"] = f"the data in {now} is not what {then} held"
         if identity.start != job.identity.start:
             then, now = (side.train.start or "no model" for side in (recipe, job.recipe))

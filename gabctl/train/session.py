@@ -9,14 +9,17 @@ from pathlib import Path
 import msgspec
 
 from gabctl import checkup, ops
+from gabctl.data.shards.plan import ShowProgress, no_progress
 from gabctl.errors import InputError
 from gabctl.runs.folder import Identity
 from gabctl.runs.metrics import Metrics
 from gabctl.runs.writer import RunWriter
 from gabctl.train import budget
 from gabctl.train.checkpoints import Checkpoints, Progress
+from gabctl.train.datasets import Sharding
 from gabctl.train.distributed import launch
 from gabctl.train.distributed.team import Team
+from gabctl.train.fitting import Workers
 from gabctl.train.job import Job, Request, resolve
 from gabctl.train.loop import Loop, Outcome, finished_outcome
 from gabctl.train.objectives import OBJECTIVES
@@ -39,6 +42,7 @@ class Sitting:
     workers: int = 1
     worker_arguments: Sequence[str] = ()  # the command line of the other workers on this machine
     restart_if_changed: bool = False
+    progress: ShowProgress = no_progress  # shows the sharding of data that comes as files
 
 
 @dataclass(frozen=True)
@@ -73,15 +77,16 @@ def open_session(request: Request, sitting: Sitting) -> Iterator[Session]:
 
 
 def _lead(request: Request, sitting: Sitting, team: Team, stack: ExitStack) -> Session:
-    run, workers = RunWriter(sitting.folder), team.size * sitting.workers
+    run, workers = RunWriter(sitting.folder), Workers(team.size * sitting.workers, sitting.workers)
     stack.enter_context(run.locked())
     record = Record.of(run) if run.has_trained() and not sitting.restart else None
-    job = resolve(request, record, workers)
+    sharding = Sharding(run, sitting.progress)
+    job = resolve(request, record, workers, sharding)
     if record and (refusal := _refusal(job, record, sitting)):
         if not sitting.restart_if_changed:
             raise InputError("\n".join(refusal))
         log.info(refusal[0])
-        record, job = None, resolve(request, None, workers)
+        record, job = None, resolve(request, None, workers, sharding)
     if job.recipe.train.start and Path(job.recipe.train.start).is_relative_to(run.folder.resolve()):
         raise InputError(f"the starting model lies in {run.folder}, which this run would write to. Choose another -o.")
     steps = job.recipe.train.steps
@@ -99,7 +104,7 @@ def _lead(request: Request, sitting: Sitting, team: Team, stack: ExitStack) -> S
         budget.memory_shortfall(job.parameters, sitting.workers),
         budget.disk_shortfall(job.parameters, run.folder, held),
     )
-    _announce(job, workers)
+    _announce(job, workers.total)
     checkup.require_right_numbers(job.recipe.train.precision)
     if sitting.workers > 1:
         team = stack.enter_context(launch.local_team(sitting.workers, sitting.worker_arguments))
@@ -125,7 +130,7 @@ def _lead(request: Request, sitting: Sitting, team: Team, stack: ExitStack) -> S
 def _follow(request: Request, team: Team) -> Session:
     orders = msgspec.json.decode(team.broadcast(b""), type=_Orders)
     record = Record(to_recipe(parse_tables(orders.recipe, "the recipe of worker 0")), orders.identity)
-    job, progress, last_step = resolve(request, record, team.size), orders.progress, orders.last_step
+    job, progress, last_step = resolve(request, record, Workers(team.size)), orders.progress, orders.last_step
     if changes := record.changes(job.record):
         raise InputError(
             f"worker {team.rank} differs from worker 0: {'; '.join(changes.values())}. Give both the same."

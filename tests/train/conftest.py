@@ -2,6 +2,7 @@ import json
 import random
 import subprocess
 import time
+import tomllib
 
 import pytest
 
@@ -43,9 +44,13 @@ def run_quietly(*arguments):
     assert app.run([*map(str, arguments), "--quiet"]) == 0
 
 
+def write_records(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
 def shard(folder, records, *flags, vocab=VOCAB):
-    source = folder.with_suffix(".jsonl")
-    source.write_text("".join(json.dumps(record) + "\n" for record in records))
+    source = write_records(folder.with_suffix(".jsonl"), records)
     run_quietly("shard", source, "-v", vocab, "-o", folder, *(flags or ["--val-fraction", "0.1"]))
     return folder
 
@@ -135,6 +140,10 @@ def steps_logged(run):
 
 def metrics(run):
     return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def resolved(run):
+    return tomllib.loads((run / "recipe.toml").read_text())
 
 
 def column(run, key):

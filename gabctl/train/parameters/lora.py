@@ -30,11 +30,34 @@ class Adapters(Parameters):
         return {name: tensor for name, tensor in table.items() if tensor.role in ("attention", "feed_forward")}
 
     @cached_property
+    def _vocabulary_matrices(self) -> dict[str, Tensor]:
+        table = tensors(self.model.config)
+        return {name: tensor for name, tensor in table.items() if tensor.role in ("embedding", "output")}
+
+    @cached_property
+    def _markers(self) -> list[int]:
+        vocabulary, settings = self.model.vocabulary, self.recipe.lora
+        if settings.markers and not settings.embedding and vocabulary and vocabulary.can_chat:
+            return sorted(vocabulary.template.marker_ids)
+        return []
+
+    @cached_property
+    def _marker_rows(self) -> Arrays:
+        """The markers' rows are trained as an adapter whose `expand` is fixed: it puts a row of `reduce` on each."""
+        one_hot = (np.arange(self.model.config.vocab)[:, None] == self._markers).astype(np.float32)
+        return {f"{name}.expand": one_hot for name in self._vocabulary_matrices if self._markers}
+
+    @cached_property
     def shapes(self) -> Shapes:
-        rank, whole = self.recipe.lora.rank, ("embedding", "output") if self.recipe.lora.embedding else ()
-        shapes = {name: tensor.shape for name, tensor in tensors(self.model.config).items() if tensor.role in whole}
+        settings, shapes = self.recipe.lora, {}
+        for name, tensor in self._vocabulary_matrices.items():
+            if settings.embedding:
+                shapes[name] = tensor.shape
+            elif self._markers:
+                shapes[f"{name}.reduce"] = len(self._markers), tensor.shape[1]
         for name, tensor in self._adapted.items():
             *stack, outputs, inputs = tensor.shape
+            rank = settings.expert_rank if stack and settings.expert_rank else int(settings.rank)
             shapes |= {f"{name}.reduce": (*stack, rank, inputs), f"{name}.expand": (*stack, outputs, rank)}
         return shapes
 
@@ -44,10 +67,10 @@ class Adapters(Parameters):
         return min(weight_bytes(self.model.config, dtype) for dtype in (stored, self.recipe.train.precision))
 
     def initial(self) -> ops.Tree:
-        """`expand` starts at zero, so the first model is the frozen one."""
+        """One factor of each adapter starts at zero, so the first model is the frozen one."""
         random, base, adapters = np.random.default_rng(self.recipe.train.seed), self.model.weights, {}
         for name, shape in self.shapes.items():
-            bound = shape[-1] ** -0.5 if name.endswith(".reduce") else 0
+            bound = shape[-1] ** -0.5 if name.removesuffix(".reduce") in self._adapted else 0
             adapters[name] = trainable(base[name] if name in base else random.uniform(-bound, bound, shape))
         return adapters
 
@@ -56,22 +79,25 @@ class Adapters(Parameters):
         for name, weight in self.model.weights.items():
             narrow = name in adapted and self.recipe.train.precision == "bf16" and ops.dtype_of(weight) == "f32"
             frozen[name] = ops.place(_narrowed(weight, adapted[name]) if narrow else weight)
+        fixed = {name: ops.place(one_hot) for name, one_hot in self._marker_rows.items()}
 
         def assemble(trained: ops.Tree) -> dict[str, ops.Weight]:
-            weights = {name: trained.get(name, weight) for name, weight in frozen.items()}
-            return weights | {
-                name: ops.Adapted(frozen[name], trained[f"{name}.reduce"], trained[f"{name}.expand"])
-                for name in adapted
+            own = fixed | trained
+            return {
+                name: ops.Adapted(weight, own[f"{name}.reduce"], own[f"{name}.expand"])
+                if f"{name}.reduce" in own
+                else own.get(name, weight)
+                for name, weight in frozen.items()
             }
 
         return assemble
 
     def write_model(self, path: Path, trained: Arrays) -> None:
-        write_merged(path, self.model, trained)
+        write_merged(path, self.model, {**trained, **self._marker_rows})
 
     def write_checkpoint(self, path: Path, trained: Arrays) -> None:
-        base = Path(self.recipe.train.start)
-        write_adapters(path, self.model, trained, base_path=base, base_fingerprint=self.start_fingerprint)
+        base, adapters = Path(self.recipe.train.start), {**trained, **self._marker_rows}
+        write_adapters(path, self.model, adapters, base_path=base, base_fingerprint=self.start_fingerprint)
 
     def read_checkpoint(self, path: Path) -> Mapping[str, ops.Stored]:
         return read_tensors(path)[0]

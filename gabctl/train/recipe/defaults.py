@@ -2,12 +2,14 @@
 
 import logging
 import math
+from collections.abc import Collection
 from itertools import pairwise
 
 from msgspec.structs import replace
 
 from gabctl import ops
 from gabctl.errors import InputError
+from gabctl.formats.families import OPEN_FAMILIES
 from gabctl.runs.folder import Kind
 from gabctl.train.recipe.schema import LENGTH_KEYS, Notes, Recipe, TrainSettings
 from gabctl.train.recipe.tables import Tables
@@ -15,10 +17,13 @@ from gabctl.train.schedule import steps_for
 
 # A run keeps what these became, so neither another machine nor a later release's defaults can stop it resuming.
 _LASTING_KEYS = (
-    *("train.steps", "train.tokens_per_step", "train.micro_tokens", "train.context_schedule", "train.eval_every"),
-    *("train.keep_best", "optimizer.lr"),
+    *("train.steps", "train.tokens_per_step", "train.micro_tokens", "train.context_schedule", "train.longest_row"),
+    *("train.eval_every", "train.keep_best", "data.val_fraction", "optimizer.lr"),
+    *("routing.capacity_factor", "routing.balance_loss", "routing.z_loss"),
+    *("lora.expert_rank", "lora.embedding", "lora.markers"),
 )
 _MICRO_TOKENS = {"cpu": 2048, "gpu": 8192}
+_LONGEST_TEXT_ROW = 2048
 
 
 def open_keys(given: Tables) -> tuple[str, ...]:
@@ -26,11 +31,42 @@ def open_keys(given: Tables) -> tuple[str, ...]:
     named = {f"{table}.{key}" for table in given for key in given[table]}
     if given.get("train", {}).keys() & LENGTH_KEYS:
         named.add("train.steps")
-    return tuple(key for key in _LASTING_KEYS if key not in named)
+    automatic = ("lora.rank",) if given.get("lora", {}).get("rank") == "auto" else ()
+    return *(key for key in _LASTING_KEYS if key not in named), *automatic
 
 
-def with_contexts(settings: TrainSettings, kind: Kind, context: int) -> TrainSettings:
-    schedule = settings.context_schedule or ((0.0, context),)
+def is_open_model(recipe: Recipe) -> bool:
+    """Whether the start is of a family that others train, on trillions of tokens and to long contexts."""
+    return bool(recipe.train.start) and recipe.model.family in OPEN_FAMILIES
+
+
+def with_keep_best(recipe: Recipe, kind: Kind, *, length_given: bool) -> Recipe:
+    """Who asks for 40 passes wants 40, perhaps to have the data learnt by heart, which no held-out loss rewards.
+
+    Then little is held out, too, since what is held out is never learnt.
+    """
+    keep_best, val_fraction = recipe.train.keep_best, recipe.data.val_fraction
+    if keep_best is None:
+        keep_best = "significant" if kind == "finetune" and not length_given else False
+    if val_fraction is None:
+        val_fraction = "auto" if keep_best else 0.01
+    return replace(
+        recipe, train=replace(recipe.train, keep_best=keep_best), data=replace(recipe.data, val_fraction=val_fraction)
+    )
+
+
+def _suited_step(data_tokens: int) -> int:
+    """At least 128 steps a pass where the data allows it, and never more than Gab 1B's step."""
+    return min(max(1 << (data_tokens // 256).bit_length(), 512), 32_768)
+
+
+def text_row(recipe: Recipe, data_tokens: int) -> int:
+    context = recipe.model.context
+    return min(context, _LONGEST_TEXT_ROW, _suited_step(data_tokens)) if is_open_model(recipe) else context
+
+
+def with_contexts(settings: TrainSettings, kind: Kind, context: int, suited_row: int) -> TrainSettings:
+    schedule = settings.context_schedule or ((0.0, suited_row),)
     if schedule[0][0] != 0 or any(early >= late for (early, _), (late, _) in pairwise(schedule)):
         raise InputError("the shares in train.context_schedule must rise from 0, as in [[0.0, 512], [0.6, 1024]].")
     if kind == "finetune" and len(schedule) > 1:
@@ -43,30 +79,62 @@ def with_contexts(settings: TrainSettings, kind: Kind, context: int) -> TrainSet
     return replace(settings, context_schedule=tuple((share, min(length, context)) for share, length in schedule))
 
 
-def with_steps(settings: TrainSettings, kind: Kind, data_tokens: int, workers: int, notes: Notes) -> TrainSettings:
-    """The size of a step and of its micro-batches, the number of steps, and how often to measure."""
-    row, device = settings.longest_context, ops.current_device()
-    # At least 128 steps a pass where the data allows it, and never more than the published step.
-    suited = min(max(1 << (data_tokens // 256).bit_length(), 512), 32_768)
-    per_step = max(1, (settings.tokens_per_step or suited) // row) * row
+def with_steps(settings: TrainSettings, kind: Kind, data_tokens: int, notes: Notes) -> TrainSettings:
+    """The size of a step and the number of steps."""
+    row = settings.longest_context
+    per_step = max(1, (settings.tokens_per_step or _suited_step(data_tokens)) // row) * row
     if settings.tokens_per_step not in (0, per_step):
         notes.append((logging.INFO, f"A step holds whole rows of {row:,} tokens, so it has {per_step:,} tokens."))
-    micro_tokens = min(_MICRO_TOKENS[device], -(-per_step // (workers if device == "gpu" else 1)))
-    settings = replace(settings, tokens_per_step=per_step, micro_tokens=settings.micro_tokens or micro_tokens)
+    settings = replace(settings, tokens_per_step=per_step)
     epochs = settings.epochs or (1 if kind == "pretrain" or data_tokens > 1e8 else 2 if data_tokens > 1e7 else 3)
     steps = settings.steps or steps_for(settings, settings.tokens or math.ceil(epochs * data_tokens))
-    eval_every = settings.eval_every or min(-(-steps // 10), 2000)
-    return replace(settings, steps=steps, tokens=0, epochs=0.0, eval_every=eval_every)
+    return replace(settings, steps=steps, tokens=0, epochs=0.0)
 
 
-def with_keep_best(settings: TrainSettings, kind: Kind, *, length_given: bool) -> TrainSettings:
-    """Who asks for 40 passes wants 40, perhaps to have the data learnt by heart, which no held-out loss rewards."""
-    judged = kind == "finetune" and not length_given
-    return replace(settings, keep_best=judged and "significant") if settings.keep_best is None else settings
+def with_eval_every(settings: TrainSettings, held_out_tokens: int) -> TrainSettings:
+    """Ten times in a run. A short one from a trained model measures less, or that would be much of its time."""
+    affordable = settings.steps * settings.tokens_per_step // (5 * held_out_tokens + 1) if settings.start else 10
+    every = min(-(-settings.steps // min(max(affordable, 3), 10)), 2000)
+    return replace(settings, eval_every=settings.eval_every or every)
+
+
+def largest_micro_batch(settings: TrainSettings, workers: int) -> int:
+    device = ops.current_device()
+    return min(_MICRO_TOKENS[device], -(-settings.tokens_per_step // (workers if device == "gpu" else 1)))
+
+
+def with_adapters(recipe: Recipe, kind: Kind, rank: int) -> Recipe:
+    """Pre-training never teaches the chat markers, and no adapter reaches their rows of the embedding.
+
+    A token passes through the adapters of all its experts, so many experts share the rank among them.
+    """
+    lora, is_open, choices = replace(recipe.lora, rank=rank), is_open_model(recipe), recipe.model.experts_per_token
+    if rank and lora.embedding is None:
+        lora = replace(lora, embedding=not is_open)
+    if rank and is_open and lora.markers is None:
+        lora = replace(lora, markers=kind == "finetune" and not lora.embedding)
+    if rank and is_open and recipe.model.experts and not lora.expert_rank:
+        lora = replace(lora, expert_rank=min(-(-2 * rank // choices), rank))
+    return replace(recipe, lora=lora)
+
+
+def with_routing(recipe: Recipe, named: Collection[str]) -> Recipe:
+    """An open mixture was trained without dropping, and its routers are where they should be.
+
+    Evening out the load on a narrow task would undo what its experts have specialised in. So the balance loss is as
+    faint as in these families' own configs, and absent if the routers are frozen.
+    """
+    gentle = {"capacity_factor": 0.0, "balance_loss": 0.0 if recipe.lora.rank else 0.001, "z_loss": 0.0}
+    changes = {key: value for key, value in gentle.items() if key not in named and is_open_model(recipe)}
+    return replace(recipe, routing=replace(recipe.routing, **changes))
 
 
 def with_learning_rate(recipe: Recipe, kind: Kind) -> Recipe:
-    """Narrow models bear larger learning rates, and so do adapters."""
-    full = min(6e-5 * (768 / recipe.model.dim) ** 2, 1e-3)
-    lr = 6 * full if recipe.lora.rank else 3e-4 if kind == "pretrain" else full
+    """Narrow models bear larger learning rates, and adapters ten times that of all weights."""
+    narrowness = 768 / recipe.model.dim
+    lr = min(6e-5 * narrowness ** (2 if narrowness > 1 else 0.75), 1e-3)
+    if recipe.lora.rank:
+        lr = min(10 * lr, 3.2e-3)
+    elif kind == "pretrain" and not is_open_model(recipe):
+        lr = 3e-4
     return replace(recipe, optimizer=replace(recipe.optimizer, lr=recipe.optimizer.lr or float(f"{lr:.2g}")))

@@ -14,6 +14,7 @@ from gabctl.model.families import FAMILIES, SHAPE
 
 VERSION = 1
 LENGTH_KEYS = "steps", "tokens", "epochs"
+READING_KEYS = "field", "prompt_field", "reply_field", "roles", "include", "exclude", "skip_bad"
 
 Notes: TypeAlias = list[tuple[int, str]]  # what to tell the user about a recipe once it is sure to run, by log level
 
@@ -42,8 +43,8 @@ _MODEL_DEFAULTS = {
     "dropout": 0.0,
 }
 _WORKED_OUT = {
-    "vocab": "default: the size of the data's vocabulary, which it may exceed",
-    "hidden": "default: 2 × dim, 4 × dim if dense, 8/3 × dim for WikiGPT",
+    "vocab": "default: the data's, which it may exceed",
+    "hidden": "default: 2 × dim, 4 × dim if dense, about 8/3 × dim if dense with SwiGLU",
 }
 MAIN_SHAPE = *_MODEL_DEFAULTS, *_WORKED_OUT  # a run's recipe always states these
 
@@ -69,6 +70,18 @@ else:
 class DataSettings(Table, frozen=True):
     path: Annotated[str, about("a shard folder; default: data/pretrain, or data/chat for fine-tuning")] = ""
     mix: Annotated[dict[str, Positive], about("in place of path: shard folders and their shares of the tokens")] = {}
+    files: Annotated[tuple[str, ...], about("in place of path: files, folders or globs for the run to shard")] = ()
+    val_fraction: Annotated[
+        Decay | Literal["auto"] | None,
+        about('share of the files to hold out; default: "auto", as `shard` does, with keep_best, else 0.01'),
+    ] = None
+    field: Annotated[str, about("for files: as --field")] = ""
+    prompt_field: Annotated[str, about("for files: as --prompt-field")] = ""
+    reply_field: Annotated[str, about("for files: as --reply-field")] = ""
+    roles: Annotated[dict[str, str], about('for files: as --role, written { theirs = "ours" }')] = {}
+    include: Annotated[tuple[str, ...], about("for files: as --include")] = ()
+    exclude: Annotated[tuple[str, ...], about("for files: as --exclude")] = ()
+    skip_bad: Annotated[bool | None, about("for files: as --skip-bad")] = None
 
 
 class TrainSettings(Table, frozen=True):
@@ -77,14 +90,18 @@ class TrainSettings(Table, frozen=True):
     tokens: Annotated[Count, about("the run's length in tokens")] = 0
     epochs: Annotated[Positive, about("the run's length in passes; default: 1, or 1 to 3 for fine-tuning")] = 0.0
     tokens_per_step: Annotated[Size, about("tokens in one update; default: 512 to 32,768 by the amount of data")] = 0
-    micro_tokens: Annotated[Size, about("tokens in one forward pass; default: 2,048 on a CPU, 8,192 on a GPU")] = 0
+    micro_tokens: Annotated[Size, about("tokens in a forward pass; default: 2,048 (GPU 8,192), halved to fit")] = 0
     context_schedule: Annotated[
-        tuple[tuple[Share, Size], ...], about("[share of the steps done, context] pairs; default: the model's context")
+        tuple[tuple[Share, Size], ...], about("[share of the steps done, context] pairs; default: by model and data")
     ] = ()
+    longest_row: Annotated[
+        Size,
+        about("limit on a long conversation's own row; default: as needed, or context_schedule's if given"),
+    ] = 0
     precision: Annotated[Literal["bf16", "f32"], about('"bf16" or "f32" products; weights stay float32')] = "bf16"
     init: Annotated[Literal["published", "identity"], about('"published", or "identity": blocks add 0')] = "published"
     seed: Annotated[int, Meta(ge=0, le=2**63 - 1), about("for initial weights, the data's order and dropout")] = 0
-    eval_every: Annotated[Count, about("steps between held-out losses; default: a tenth of the run, 2,000 at most")] = 0
+    eval_every: Annotated[Count, about("steps between held-out losses; default: about a tenth of the run")] = 0
     eval_tokens: Annotated[Count, about("the most held-out tokens to read from each shard folder")] = 262_144
     keep_best: Annotated[
         KeepBest,
@@ -104,7 +121,7 @@ class TrainSettings(Table, frozen=True):
 
 class OptimizerSettings(Table, frozen=True):
     name: Annotated[Literal["adamw", "muon"], about('"adamw", or "muon" for the blocks\' matrices')] = "adamw"
-    lr: Annotated[Positive, about("peak learning rate; default: 3e-4, or by the model's width for fine-tuning")] = 0.0
+    lr: Annotated[Positive, about("peak learning rate; default: 3e-4, or by the hidden size for fine-tuning")] = 0.0
     schedule: Annotated[Literal["cosine", "linear"], about('how the learning rate falls: "cosine" or "linear"')] = (
         "cosine"
     )
@@ -126,8 +143,15 @@ class RoutingSettings(Table, frozen=True):
 
 
 class LoraSettings(Table, frozen=True):
-    rank: Annotated[int, Meta(ge=0, le=4096), about("rank of the adapters; 0 trains every weight instead")] = 0
-    embedding: Annotated[bool, about("train the embedding too, which has to learn the chat markers")] = False
+    rank: Annotated[
+        Annotated[int, Meta(ge=0, le=4096)] | Literal["auto"],
+        about('rank of the adapters; 0 trains every weight instead, and "auto" chooses between 0 and 16'),
+    ] = 0
+    expert_rank: Annotated[
+        int, Meta(ge=1, le=4096), about("rank for each expert; default: rank, or less for an open model's many experts")
+    ] = 0
+    embedding: Annotated[bool | None, about("train the whole embedding too; default: for Gab and WikiGPT")] = None
+    markers: Annotated[bool | None, about("train the chat markers' rows of it; default: for the open families")] = None
 
 
 class Recipe(Table, frozen=True):

@@ -5,6 +5,7 @@ from dataclasses import asdict, replace
 
 import msgspec
 
+from gabctl import ops
 from gabctl.errors import InputError
 from gabctl.model import WIKIGPT_25M, ModelConfig, family_of, preset
 from gabctl.train.recipe.schema import MAIN_SHAPE, ModelSettings, Notes
@@ -13,13 +14,19 @@ from gabctl.train.recipe.tables import Tables, overlay
 ASSUMED_VOCAB = 4096
 
 
+def _intermediate_size(settings: ModelSettings) -> int:
+    if settings.experts or settings.family == "gab":
+        return (2 if settings.experts else 4) * settings.dim
+    size = 8 * settings.dim // 3  # so that SwiGLU's three matrices weigh as much as GELU's two
+    return size if settings.family == "wikigpt" else -(-size // ops.GROUP) * ops.GROUP
+
+
 def new_config(settings: ModelSettings, data_vocab: int | None, notes: Notes) -> ModelConfig:
     given = {key: value for key, value in msgspec.structs.asdict(settings).items() if value is not None}
     vocab = data_vocab or (WIKIGPT_25M.vocab if settings.family == "wikigpt" else ASSUMED_VOCAB)
     if not data_vocab and not settings.vocab:
         notes.append((logging.INFO, f"Without the data, these figures assume {vocab:,} ids."))
-    hidden = 8 * settings.dim // 3 if settings.family == "wikigpt" else (2 if settings.experts else 4) * settings.dim
-    return preset(**{"vocab": vocab, "hidden": hidden} | given)
+    return preset(given.pop("family"), **{"vocab": vocab, "hidden": _intermediate_size(settings)} | given)
 
 
 def inherited_config(base: ModelConfig, tables: Tables, changes: Tables, notes: Notes) -> ModelConfig:

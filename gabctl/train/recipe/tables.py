@@ -16,7 +16,7 @@ from gabctl.train.recipe.writing import toml_value
 Tables: TypeAlias = dict[str, dict[str, Any]]
 
 _LARGEST_FILE = 2**20
-_ALTERNATIVES = {"train": LENGTH_KEYS, "data": ("path", "mix")}
+_ALTERNATIVES = {"train": LENGTH_KEYS, "data": ("path", "mix", "files")}
 
 
 def _check_key(key: str, source: object) -> None:
@@ -43,7 +43,10 @@ def parse_tables(text: str, source: object) -> Tables:
     try:
         document = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{source} is not valid TOML: {error}. `gabctl recipe show mini` prints a recipe.") from None
+        raise InputError(
+            f"{source} is not valid TOML: {error}. `gabctl recipe show mini` prints a recipe."
+            " Data follows --data, once for each file."
+        ) from None
     if not isinstance(version := document.pop("version", VERSION), int):
         raise InputError(f"{source}: the version is a whole number, as in version = {VERSION}.")
     check_version(source, version, VERSION)
