@@ -84,7 +84,8 @@ def generate(
 
     ops.use_device(device)
     loaded = open_model(model, dtype)
-    engine, settings = Engine(loaded.transformer, loaded.vocabulary, parallel), settings_for(loaded, sampling)
+    engine = Engine(loaded.transformer, loaded.vocabulary, parallel)
+    settings = settings_for(loaded, sampling, chat=chat)
     if chat:
         check_chats(loaded, model or str(loaded.path))
         replies = replies_to(engine, chats, settings, think=think)

@@ -48,7 +48,8 @@ class Model:
         require_chat(self.loaded.vocabulary, self.loaded.path, "Use generate.")
         listed = [Message("user", messages)] if isinstance(messages, str) else _messages(messages)
         chat = Chat([Message("system", system), *listed], date=datetime.date.today())
-        return self._finish([reply_to(self._engine, chat, settings_for(self.loaded, settings), think=think)])[0]
+        chosen = settings_for(self.loaded, settings, chat=True)
+        return self._finish([reply_to(self._engine, chat, chosen, think=think)])[0]
 
     @overload
     def generate(self, prompt: str, **settings: Any) -> str: ...

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from gabctl.formats import LoadedModel
 
 PARALLEL = 16  # replies that run together, unless the user says otherwise
+ROOMY_REPLY = 1024  # tokens: models with a long context are tuned to write longer answers than Gab
 MOST_STOPS = 64
 LONGEST_STOP = 1000
 
@@ -69,6 +70,7 @@ class Settings:
 DEFAULTS = Settings()
 
 
-def settings_for(model: "LoadedModel", chosen: Mapping[str, Any]) -> Settings:
+def settings_for(model: "LoadedModel", chosen: Mapping[str, Any], *, chat: bool = False) -> Settings:
     """What the user chose, then the model's own defaults, then those of `Settings`."""
-    return Settings(**{**model.sampling, **chosen})
+    roomy = {"max_tokens": ROOMY_REPLY} if chat and model.config.context > 2 * ROOMY_REPLY else {}
+    return Settings(**{**roomy, **model.sampling, **chosen})

@@ -90,6 +90,12 @@ def test_a_model_that_was_never_tuned_to_chat_is_pointed_out(gabctl):
     assert told == [True, True, False, False, False]
 
 
+@pytest.mark.parametrize(("context", "limit"), [(2048, 256), (4096, 1024)])
+def test_a_long_context_leaves_room_for_longer_answers(gabctl, tmp_path, context, limit):
+    model = models.endless(tmp_path / "m.safetensors", context)
+    assert len(gabctl("chat", "-m", model, "--json", stdin="Hi").json["token_ids"]) == limit
+
+
 def test_the_user_is_told_of_an_overflow_and_an_oversize_message_is_refused(gabctl):
     result = gabctl("chat", "-m", MOE, "--json", "--seed", 0, stdin="Who is there?\n" * 3 + "word " * 99, status=2)
     assert len(lines(result)) == 3

@@ -84,6 +84,7 @@ def test_messages_take_several_lines_and_commands_edit_the_chat(terminal, tmp_pa
     chat = terminal("-m", models.chaotic(tmp_path / "m.safetensors", 256), "--seed", 1, "--no-history")
     assert "nothing to undo" in chat.enter("/undo")
     assert "Did you mean /temperature?" in chat.enter("/temprature 1")
+    assert "could be /top-k or /top-p" in chat.enter("/top 1")
     assert "between 0 and 1" in chat.enter("/top-p 7")
     assert "whole number" in chat.enter("/top-k many")
     assert "No such file" in chat.enter("/load nothing")

@@ -46,7 +46,7 @@ def chat(
     repl = Repl(
         loaded,
         name,
-        settings_for(loaded, sampling),
+        settings_for(loaded, sampling, chat=True),
         system,
         think=think,
         as_json=as_json,

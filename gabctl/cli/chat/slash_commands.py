@@ -154,7 +154,7 @@ COMMANDS = {
     "system": Command("[TEXT|none]", "Set the system message, remove it, or show it", _system),
     "think": Command("[on|off]", "Think before answering, or stop doing so", _think),
     **{
-        name: Command("[N]", FLAGS[field].help.rstrip("."), partial(_set, name, field))
+        name: Command("[N]", FLAGS[field].help.partition(". Default")[0].rstrip("."), partial(_set, name, field))
         for name, field in _NUMBERS.items()
     },
     "settings": Command("", "Show the settings", _settings),
@@ -173,10 +173,12 @@ def run_command(repl: Repl, line: str) -> str | None:
     """Run a line that starts with a slash. The start of a name will do, if only one command has it."""
     name, _, argument = line.removeprefix("/").partition(" ")
     matches = [full for full in COMMANDS if full.startswith(_ALIASES.get(name, name.lower()))]
-    command = COMMANDS[matches[0]] if len(matches) == 1 else None
-    if command is None:
+    if name and len(matches) > 1:
+        raise InputError(f"/{name} could be {' or '.join(f'/{full}' for full in matches)}. Type more of it.")
+    if len(matches) != 1:
         hint = "".join(f" Did you mean /{near}?" for near in get_close_matches(name, COMMANDS, 1))
         raise InputError(f"there is no command /{name}.{hint} /help lists them; // starts a message with a slash.")
+    command = COMMANDS[matches[0]]
     if argument.strip() and not command.argument:
         raise InputError(f"/{name} takes nothing after it.")
     return command.run(repl, argument.strip())

@@ -12,7 +12,6 @@ from gabctl.cli import output
 from gabctl.cli.options import DeviceOption, DtypeOption, ForceFlag, JsonFlag, QuietFlag, ThreadsOption
 from gabctl.cli.options.corpus import corpus_flags
 from gabctl.cli.options.model import choose_model
-from gabctl.cli.options.sampling import FLAGS
 from gabctl.errors import InputError
 from gabctl.files import check_output
 from gabctl.infer.answers.matching import Match
@@ -60,7 +59,9 @@ def evaluate(
     think: Annotated[
         bool | None, typer.Option(help="Think before each of --answers. Default: where the expected one has a trace.")
     ] = None,
-    max_tokens: Annotated[int, typer.Option(min=1, help=FLAGS["max_tokens"].help)] = DEFAULTS.max_tokens,
+    max_tokens: Annotated[
+        int, typer.Option(min=1, help="The most tokens in an answer, trace included.")
+    ] = DEFAULTS.max_tokens,
     max_loss: Annotated[float | None, typer.Option(metavar="X", help="Exit with 1 if the loss is above X.")] = None,
     max_bits_per_byte: Annotated[float | None, typer.Option(metavar="X", help="The same for bits per byte.")] = None,
     min_exact_match: Annotated[

@@ -19,7 +19,11 @@ class Flag(NamedTuple):
 
 FLAGS = {  # by field of `Settings`
     "think_budget": Flag(int, "N", "Close a trace after N tokens. Default: three quarters of the reply's limit."),
-    "max_tokens": Flag(int, "N", "The most tokens in a reply, trace included."),
+    "max_tokens": Flag(
+        int,
+        "N",
+        "The most tokens in a reply, trace included. Default: 256, or 1,024 for an answer in a context above 2,048.",
+    ),
     "temperature": Flag(float, "X", "Higher is more varied; 0 is greedy."),
     "top_k": Flag(int, "N", "Keep this many of the likeliest tokens; 0 keeps all."),
     "top_p": Flag(float, "X", "Keep the likeliest tokens up to this total probability."),
@@ -38,8 +42,8 @@ ParallelOption = Annotated[int, typer.Option("--parallel", min=1, max=256, help=
 
 def _parameter(name: str) -> Parameter:
     kind, metavar, text = FLAGS[name]
-    if isinstance(default := getattr(DEFAULTS, name), int | float):
-        text += f" Default: {default:g}." if name == "max_tokens" else f" Default: the model's own, or {default:g}."
+    if "Default:" not in text and (default := getattr(DEFAULTS, name)) not in (None, ()):
+        text += f" Default: the model's own, or {default:g}."
     option = typer.Option(metavar=metavar, help=text, min=1 if name == "max_tokens" else None)
     return Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, option])
 
