@@ -54,19 +54,24 @@ _NO_MEMORY = re.compile(
 )
 
 
+def address_space_advice() -> str | None:
+    """What to say on running out of memory under `ulimit -v`. None if there is no such limit."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+    if limit == resource.RLIM_INFINITY:
+        return None
+    return (
+        f"`ulimit -v` allows {limit / 1e6:,.0f} MB of address space, in which libraries, threads and mapped files "
+        "count in full. Raise that limit."
+    )
+
+
 def out_of_memory(error: BaseException) -> GabError | None:
     """The error to report in this one's place, if it or any that led to it came from a lack of memory."""
-    limit, _ = resource.getrlimit(resource.RLIMIT_AS)
-    limited = limit != resource.RLIM_INFINITY
+    advice = address_space_advice()
     cause: BaseException | None = error
     while cause is not None and not isinstance(cause, GabError):
         # A compiled module that runs out while it loads often fails without saying why, which is a SystemError.
-        if isinstance(cause, MemoryError) or _NO_MEMORY.search(str(cause)) or (limited and type(cause) is SystemError):
-            if not limited:
-                return GabError("out of memory. Close other programs, or use a smaller model, batch or context.")
-            return GabError(
-                f"out of memory: `ulimit -v` allows {limit / 1e6:,.0f} MB of address space, in which libraries, "
-                "threads and mapped files count in full. Raise that limit."
-            )
+        if isinstance(cause, MemoryError) or _NO_MEMORY.search(str(cause)) or (advice and type(cause) is SystemError):
+            return GabError(f"out of memory: {advice or 'close other programs, or use a smaller model or batch.'}")
         cause = cause.__cause__ or cause.__context__
     return None

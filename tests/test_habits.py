@@ -181,3 +181,11 @@ def test_running_out_of_address_space_is_said_in_one_line(tmp_path, arguments, m
     done = subprocess.run(limited, input="Some text.", capture_output=True, text=True, cwd=tmp_path)
     assert done.returncode == 1
     assert re.fullmatch(r"error: out of memory: `ulimit -v` .*\n", done.stderr)
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="macOS does not enforce ulimit -v")
+def test_a_library_that_aborts_under_that_limit_is_explained():
+    program = "import os; from gabctl.cli import app, inspect; inspect.choose_model = lambda _: os.abort(); app.main()"
+    limited = ["sh", "-c", 'ulimit -v 8000000 && exec "$@"', "sh", sys.executable, "-c", program, "inspect", MOE]
+    done = subprocess.run(limited, capture_output=True, text=True)
+    assert done.returncode == 1 and "most likely out of memory: `ulimit -v`" in done.stderr

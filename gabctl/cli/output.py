@@ -5,12 +5,15 @@ import logging
 import math
 import os
 import re
+import signal
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from typing import TYPE_CHECKING, Any, TextIO
+
+from gabctl.errors import address_space_advice
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -28,8 +31,27 @@ class _Messages(logging.Handler):
         (error if level >= logging.ERROR else warn if level >= logging.WARNING else say)(record.getMessage())
 
 
+@cache  # which also keeps the handler alive
+def _explain_crashes(advice: str) -> object:
+    """Arrow and LLVM abort or crash when they get no memory. Only a native handler can then say so."""
+    import ctypes
+
+    message = f"error: a library crashed, most likely out of memory: {advice}\n".encode()
+
+    @ctypes.CFUNCTYPE(None, ctypes.c_int)
+    def handler(number: int) -> None:
+        os.write(2, message)
+        os._exit(1)
+
+    for number in signal.SIGABRT, signal.SIGSEGV:
+        ctypes.CDLL(None).signal(number, handler)
+    return handler
+
+
 def start() -> None:
     set_quiet(False)
+    if advice := address_space_advice():
+        _explain_crashes(advice)
     logger = logging.getLogger("gabctl")
     logger.handlers = [_Messages()]
     logger.setLevel(logging.INFO)
