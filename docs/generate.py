@@ -28,7 +28,8 @@ environment variables.
 
 _USING_RECIPES = """\
 A recipe is a TOML file that describes a run of `pretrain` or `finetune`. Every key has a default, and an unknown key is
-an error. A fine-tuning recipe has no `[model]` table, because the shape comes from `--from`.
+an error. A fine-tuning recipe has no `[model]` table, because the shape comes from `--from`. Without a recipe,
+`finetune` and `pretrain --from` run `auto`.
 
 ```
 gabctl recipe show mini > mine.toml                  # start from a built-in one

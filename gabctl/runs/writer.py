@@ -15,7 +15,7 @@ from typing import BinaryIO
 import msgspec
 
 from gabctl.errors import GabError, InputError
-from gabctl.files import check_link, partial_output, sync_folder, write_whole
+from gabctl.files import check_link, partial_output, remove_abandoned, sync_folder, write_whole
 from gabctl.runs.folder import MODEL_FILE, VERSION, Identity, Run, read_versioned
 from gabctl.runs.metrics import Metrics
 
@@ -160,7 +160,8 @@ class RunWriter(Run):
 
     def remove_partial_files(self) -> None:
         """What a killed process was writing."""
-        for path in [*self.folder.glob(".*.partial"), *self.checkpoint_folder.glob(".*.partial")]:
+        remove_abandoned(self.folder)  # not by name, since a live `convert` may be writing here too
+        for path in self.checkpoint_folder.glob(".*.partial"):
             shutil.rmtree(path) if path.is_dir() else path.unlink()
 
     @contextmanager

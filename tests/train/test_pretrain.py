@@ -6,7 +6,7 @@ import pytest
 
 from gabctl.formats import read_model
 from tests.conftest import FIXTURES
-from tests.train.conftest import column, metrics, saved_steps, sentences, sets, shard
+from tests.train.conftest import column, metrics, saved_steps, sets, shard
 
 
 def test_a_run_learns_and_leaves_a_model_a_recipe_and_metrics(gabctl, pretrain, text, tmp_path):
@@ -72,7 +72,7 @@ def test_text_shorter_than_the_context_still_trains(gabctl, tiny, tmp_path):
 
 @pytest.mark.parametrize("name", ["tiny-moe", "tiny-dense", "tiny-wikigpt"])
 def test_pretraining_starts_from_any_weights(gabctl, name, tmp_path):
-    data = shard(tmp_path / "data", sentences(0, 50), vocab=FIXTURES / name)
+    data = shard(tmp_path / "data", [{"text": f"The old road is {n} feet"} for n in range(90)], vocab=FIXTURES / name)
     changes = sets(train_steps=1, train_tokens_per_step=64, optimizer_lr=1e-6)
     gabctl("pretrain", "mini", "--from", FIXTURES / name, "--data", data, *changes)
     before, after = read_model(FIXTURES / name), read_model(tmp_path / "runs/mini")

@@ -7,7 +7,15 @@ from pathlib import Path
 import numpy as np
 
 from gabctl import ops
-from gabctl.formats import cast_releasing, expert_part, read_tensors, weight_bytes, write_adapters, write_merged
+from gabctl.formats import (
+    adapted_weights,
+    cast_releasing,
+    expert_part,
+    read_tensors,
+    weight_bytes,
+    write_adapters,
+    write_merged,
+)
 from gabctl.model import Tensor, tensors
 from gabctl.train.parameters.base import Arrays, Assemble, Parameters, Shapes, trainable
 
@@ -80,17 +88,7 @@ class Adapters(Parameters):
             narrow = name in adapted and self.recipe.train.precision == "bf16" and ops.dtype_of(weight) == "f32"
             frozen[name] = ops.place(_narrowed(weight, adapted[name]) if narrow else weight)
         fixed = {name: ops.place(one_hot) for name, one_hot in self._marker_rows.items()}
-
-        def assemble(trained: ops.Tree) -> dict[str, ops.Weight]:
-            own = fixed | trained
-            return {
-                name: ops.Adapted(weight, own[f"{name}.reduce"], own[f"{name}.expand"])
-                if f"{name}.reduce" in own
-                else own.get(name, weight)
-                for name, weight in frozen.items()
-            }
-
-        return assemble
+        return lambda trained: adapted_weights(frozen, fixed | trained)
 
     def write_model(self, path: Path, trained: Arrays) -> None:
         write_merged(path, self.model, {**trained, **self._marker_rows})
