@@ -46,13 +46,6 @@ def _model_lines(model: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _inspect_model(path: Path, as_json: bool) -> None:
-    from gabctl import formats
-
-    model = formats.describe_model(formats.open_model_file(path))
-    output.show(model if as_json else _model_lines(model), as_json)
-
-
 def _inspect_run(run: Run, as_json: bool) -> None:
     from gabctl import formats
 
@@ -112,9 +105,10 @@ def inspect(
         _inspect_vocabulary(Path(path), as_json)
     else:
         try:
-            _inspect_model(choose_model(path), as_json)
+            model = formats.describe_model(formats.open_model_file(choose_model(path)))
         except formats.NoModelError:  # its advice is -m, which inspect does not take
             raise InputError(
                 "there is no model in this folder or under runs/. "
                 "Name a model, vocabulary, shard folder or run, as in `gabctl inspect PATH`. `gabctl demo` makes them."
             ) from None
+        output.show(model if as_json else _model_lines(model), as_json)

@@ -8,6 +8,8 @@ from gabctl.formats.provenance import named_family, provenance_of
 from gabctl.formats.safetensors.model import layouts
 from gabctl.model import ModelConfig, count_parameters, tensors
 
+_SIZES = "layers", "dim", "heads", "kv_heads", "head_dim", "hidden", "context", "vocab", "experts"
+
 
 def weight_bytes(config: ModelConfig, dtype: str) -> int:
     return sum(
@@ -33,16 +35,8 @@ def describe_model(file: ModelFile) -> dict[str, Any]:
         "base_model": file.origin and file.origin.name,
         "license": file.origin and (file.origin.license_name or file.origin.license),
         "sampling": dict(file.sampling),
-        "layers": config.layers,
-        "dim": config.dim,
-        "heads": config.heads,
-        "kv_heads": config.kv_heads,
-        "head_dim": config.head_dim,
-        "hidden": config.hidden,
-        "experts": config.experts,
+        **{name: getattr(config, name) for name in _SIZES},
         "experts_per_token": config.experts_per_token if config.experts else None,
-        "context": config.context,
-        "vocab": config.vocab,
         "vocabulary_size": vocabulary and vocabulary.size,
         "vocabulary_fingerprint": vocabulary and vocabulary.fingerprint,
         "dtype": file.dtype,

@@ -58,23 +58,17 @@ def _gather_quantized(path: Path, arrays: dict[str, np.ndarray]) -> dict[str, op
     for name, codes in arrays.items():
         if codes.dtype != np.uint32:
             continue
-        _, *sides = _quantized_names(name)
-        scales, biases = (arrays.get(side) for side in sides)
-        if not (
-            scales is not None
-            and biases is not None
-            and scales.dtype == biases.dtype == ops.BF16
-            and codes.ndim == scales.ndim > 1
-            and scales.shape == biases.shape == (*codes.shape[:-1], scales.shape[-1])
-            and codes.shape[-1] * _WORD_BITS in (scales.shape[-1] * ops.GROUP * ops.BITS[q] for q in ("q8", "q4"))
-        ):
+        found = {own: arrays[own] for own in _quantized_names(name) if own in arrays}
+        groups = np.atleast_1d(found.get(_quantized_names(name)[1], codes)).shape[-1]
+        shape = (*codes.shape[:-1], groups * ops.GROUP)
+        stored = {own: Layout(array.shape, array.dtype) for own, array in found.items()}
+        if codes.ndim < 2 or stored not in (layouts(name, shape, dtype) for dtype in ("q8", "q4")):
             raise InputError(
                 f"{path}: {name} is not quantised as gabctl does it (4 or 8 bits in groups of {ops.GROUP}, with bf16 "
                 "scales and biases). Convert the float model with `gabctl convert --dtype q8`."
             )
-        named[name] = ops.Quantized(codes, scales, biases, scales.shape[-1] * ops.GROUP)
-        for side in sides:
-            del named[side]
+        codes, scales, biases = (np.asarray(named.pop(own)) for own in found)
+        named[name] = ops.Quantized(codes, scales, biases, shape[-1])
     return named
 
 
