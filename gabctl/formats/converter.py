@@ -44,9 +44,9 @@ def _is_there(path: Path, stored: StoredModel, options: WriteOptions) -> bool:
                 return False
             advance(ours.nbytes)
     stored.check()
-    if stored.vocabulary and (there.vocabulary and there.vocabulary.fingerprint) != stored.vocabulary.fingerprint:
+    if stored.vocabulary and (there.vocabulary and there.vocabulary.to_json()) != stored.vocabulary.to_json():
         raise InputError(f"{path} holds the same tensors, but not this vocabulary. Pass --force to write it again.")
-    return True
+    return there.sampling == stored.sampling
 
 
 def convert(

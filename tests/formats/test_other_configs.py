@@ -92,6 +92,15 @@ def test_sampling_defaults_come_from_the_generation_config(tmp_path, given, samp
     assert formats.load_model(tmp_path).sampling == sampling
 
 
+@pytest.mark.parametrize(
+    ("name", "text"), [("chat_template.jinja", "{{ messages }}"), ("generation_config.json", '{"top_k": 3}')]
+)
+def test_another_template_or_other_sampling_is_not_mistaken_for_nothing_to_do(gabctl, tmp_path, name, text):
+    gabctl("convert", open_folder(tmp_path / "model"), "out.safetensors")
+    (tmp_path / "model" / name).write_text(text)
+    assert "--force" in gabctl("convert", "model", "out.safetensors", status=2).stderr
+
+
 def test_gpt2s_table_beside_a_tokenizer_is_not_taken_for_the_vocabulary(gabctl, tmp_path):
     folder = open_folder(tmp_path / "model")
     (folder / "vocab.json").write_text('{"a": 0, "merges": 1, "reserved": 2}')

@@ -131,6 +131,17 @@ def test_tensors_missing_or_left_over_are_listed(refused, tmp_path):
     assert all(name in left_over for name in ("experts.2.w9", "layers.0.mlp.gate.weight", "lm_head.weight"))
 
 
+@pytest.mark.parametrize(
+    "change", [lambda scales: None, lambda scales: scales.view("f2"), lambda scales: scales.repeat(2, 1)]
+)
+def test_another_kind_of_quantisation(refused, gabctl, tmp_path, change):
+    gabctl("convert", DENSE, "q4.safetensors", "--dtype", "q4")
+    arrays, _ = formats.read_tensors(tmp_path / "q4.safetensors")
+    if (scales := change(arrays.pop("model.embed_tokens.scales"))) is not None:
+        arrays["model.embed_tokens.scales"] = scales
+    assert "not quantised as gabctl does it" in refused(published(tmp_path / "model", DENSE, arrays))
+
+
 def test_an_index_reaches_only_shards_that_lie_beside_it(refused, tmp_path):
     folder = sharded(tmp_path / "model", MOE)
     (folder / "model-00002-of-00002.safetensors").rename("outside.safetensors")
