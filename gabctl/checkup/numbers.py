@@ -3,6 +3,7 @@
 The sizes reach what real runs use on a GPU: fused attention, and experts through sorted gathers.
 """
 
+import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ import numpy as np
 from gabctl import ops
 from gabctl.errors import GabError
 from gabctl.model import Batch, ModelConfig, Transformer, tensors
+
+log = logging.getLogger(__name__)
 
 _CONFIG = ModelConfig(vocab=200, dim=128, layers=1, heads=2, hidden=192, experts=4, context=128)
 _ROWS = 2
@@ -121,8 +124,11 @@ def all_checks() -> Iterator[Check]:
 
 
 def require_right_numbers(precision: ops.Precision) -> None:
-    """Stop before a run on a GPU that would train wrongly. It takes about a second, and does nothing on a CPU."""
-    if ops.current_device() == "gpu" and not (check := check_training(precision)).passed:
+    """Stop before a run on a GPU that would train wrongly. It does nothing on a CPU."""
+    if ops.current_device() != "gpu":
+        return
+    log.info("Checking the GPU's numbers. On an NVIDIA card the first run compiles kernels for a few minutes.")
+    if not (check := check_training(precision)).passed:
         raise GabError(
             f"this GPU computes wrong numbers: {check.worst} differs from the CPU's by {check.error:.1%} in a test of "
             f"{check.name}. Update MLX and the system, then run `gabctl doctor`; or pass --device cpu."

@@ -113,11 +113,11 @@ class _Decoding(Continuations):
 
 
 def _attend_stacked(qkv: list[mx.array], weights: AttentionWeights, step: _Decoding, layer: int) -> mx.array:
-    rows = len(step.lengths)
-    q, *fresh = _split_heads(qkv, weights, rows, step.lengths)
-    for held, new in zip(step.layers[layer], fresh, strict=True):
-        held[mx.arange(rows), :, step.lengths] = new.squeeze(2)
-    k, v = step.layers[layer]
+    q, *fresh = _split_heads(qkv, weights, len(step.lengths), step.lengths)
+    k, v = step.layers[layer] = [
+        mx.put_along_axis(held, step.lengths[:, None, None, None], new, axis=2)
+        for held, new in zip(step.layers[layer], fresh, strict=True)
+    ]
     return _join_heads(mx.fast.scaled_dot_product_attention(q, k, v, scale=_scale(weights), mask=step.visible))
 
 

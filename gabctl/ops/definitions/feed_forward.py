@@ -15,15 +15,17 @@ _SORT_FROM = 64  # with fewer assignments than this, sorting them by expert cost
 _PAD_UP_TO = 2.0  # the largest capacity factor at which padding each expert's rows beats sorting them
 
 
+@mx.checkpoint  # computing it again on the way back is quicker than storing every intermediate value
+def _activation(up: mx.array, bias: mx.array | None, gate: mx.array | None) -> mx.array:
+    if bias is not None:  # added in float32, because its gradient is a sum that would stall in bf16
+        up = (up + bias[..., None, :]).astype(up.dtype)
+    return nn.gelu(up) if gate is None else up * nn.silu(gate)  # MLX's GELU is the erf one
+
+
 def _expert(x: mx.array, weights: FeedForwardWeights, experts: mx.array | None, in_order: bool) -> mx.array:
-    hidden = project(x, weights.up, experts, in_order)
-    if weights.bias is not None:
-        bias = as_array(weights.bias)  # added in float32, because its gradient is a sum that would stall in bf16
-        hidden = (hidden + (bias if experts is None else bias[experts])[..., None, :]).astype(x.dtype)
-    # MLX's GELU is the erf one. Both activations are fused, even in a pass that is not compiled.
+    bias = None if weights.bias is None else as_array(weights.bias)[... if experts is None else experts]
     gate = None if weights.gate is None else project(x, weights.gate, experts, in_order)
-    hidden = nn.gelu(hidden) if gate is None else hidden * nn.silu(gate)
-    return project(hidden, weights.down, experts, in_order)
+    return project(_activation(project(x, weights.up, experts, in_order), bias, gate), weights.down, experts, in_order)
 
 
 @operation
@@ -76,6 +78,11 @@ def _route(x: mx.array, router: Weight, choices: int, normalize: bool, routing: 
     return _Routes(experts, shares * kept, stats, mx.where(kept, ranks, -1))
 
 
+def _gather(x: mx.array, rows: mx.array) -> mx.array:
+    """`x[rows]`. A GPU moves one element a thread, so the elements are made as wide as they can be."""
+    return x[rows] if x.shape[-1] * x.itemsize % 8 else x.view(mx.uint64)[rows].view(x.dtype)
+
+
 def _take(x: mx.array, rows: mx.array, takers: mx.array) -> mx.array:
     """`x[rows]`, where column i of `takers` lists the results that row i goes to, padded with -1.
 
@@ -84,12 +91,12 @@ def _take(x: mx.array, rows: mx.array, takers: mx.array) -> mx.array:
 
     @mx.custom_function
     def take(x: mx.array, rows: mx.array, takers: mx.array) -> mx.array:
-        return x[rows]
+        return _gather(x, rows)
 
     @take.vjp
     def _(primals: tuple[mx.array, ...], cotangent: mx.array, _: mx.array) -> tuple[mx.array, ...]:
         _, rows, takers = primals
-        parts = [mx.where(taker[:, None] >= 0, cotangent[taker], 0) for taker in takers]
+        parts = [mx.where(taker[:, None] >= 0, _gather(cotangent, taker), 0) for taker in takers]
         return sum(parts[1:], parts[0]), mx.zeros_like(rows), mx.zeros_like(takers)
 
     return take(x, mx.stop_gradient(rows), mx.stop_gradient(takers))

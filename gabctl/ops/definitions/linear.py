@@ -2,6 +2,8 @@
 
 import os
 from dataclasses import replace
+from functools import lru_cache
+from math import prod
 
 import mlx.core as mx
 import numpy as np
@@ -59,14 +61,21 @@ def embed(table: Weight, ids: mx.array) -> mx.array:
     return as_array(table)[ids].astype(mx.float32)
 
 
+@lru_cache(256)
+def _row_numbers(rows: tuple[int, ...], shape: tuple[int, ...]) -> mx.array:
+    """Which row of x each product takes. Left to MLX, this would be worked out on the device in every step."""
+    return mx.array(np.broadcast_to(np.arange(prod(rows), dtype=np.uint32).reshape(rows), shape).copy())
+
+
 def project(x: mx.array, weight: Weight, experts: mx.array | None = None, in_order: bool = False) -> mx.array:
-    """`x @ weight.T` in x's precision. With `experts`, x is [rows, 1, in] and each row has its own expert.
+    """`x @ weight.T` in x's precision. With `experts`, x is [..., 1, in] and each row has its own.
 
     Without them, stacked weights take a stack of inputs, `[experts, rows, in]`.
     """
     if isinstance(weight, Adapted):
         low_rank = project(project(x, weight.reduce, experts, in_order), weight.expand, experts, in_order)
         return project(x, weight.base, experts, in_order) + low_rank
+    rows = None if experts is None or in_order else _row_numbers(x.shape[:-2], experts.shape)
     if isinstance(weight, Quantized):
         if padding := -weight.columns % GROUP:
             x = mx.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, padding)])
@@ -74,12 +83,12 @@ def project(x: mx.array, weight: Weight, experts: mx.array | None = None, in_ord
         stored = weight.codes, weight.scales, weight.biases
         if experts is None:
             return mx.quantized_matmul(x, *stored, group_size=GROUP, bits=weight.bits)
-        return mx.gather_qmm(x, *stored, None, experts, group_size=GROUP, bits=weight.bits, sorted_indices=in_order)
+        return mx.gather_qmm(x, *stored, rows, experts, group_size=GROUP, bits=weight.bits, sorted_indices=in_order)
     matrix = as_array(weight).astype(x.dtype).swapaxes(-1, -2)
     if experts is None:
         return x @ matrix
     kind = x.dtype if current_device() == "gpu" else mx.float32  # MLX's CPU gather_mm takes nothing else
-    product = mx.gather_mm(x.astype(kind), matrix.astype(kind), rhs_indices=experts, sorted_indices=in_order)
+    product = mx.gather_mm(x.astype(kind), matrix.astype(kind), rows, experts, sorted_indices=in_order)
     return product.astype(x.dtype)
 
 

@@ -5,6 +5,7 @@ caller must go on with what is returned, and must give every weight, gradient an
 """
 
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any, TypeAlias
 
 import mlx.core as mx
@@ -27,10 +28,10 @@ def accumulator(objective: Objective) -> Callable[..., tuple[Tree, Tree]]:
     @mx.compile
     def add(weights: Mapping[str, Weight], gradients: Tree, *inputs: Any) -> tuple[Tree, Tree]:
         (_, report), new = mx.value_and_grad(objective)(weights, *inputs)
-        return report, {name: gradient + new[name] for name, gradient in gradients.items()}
+        return report, new | {name: gradient + new[name] for name, gradient in gradients.items()}
 
     def add_now(weights: Tree, gradients: Tree, *inputs: Any) -> tuple[Tree, Tree]:
-        result = add(weights, gradients, *inputs)
+        result = add(weights, {name: g for name, g in gradients.items() if g is not _zero(g.shape)}, *inputs)
         gradients.clear()  # so that the new gradients can take over their buffers
         mx.async_eval(result)  # or every micro-batch's activations would be held at once
         return result
@@ -45,10 +46,14 @@ def squared_norm(tree: Tree) -> float:
     return float(mx.concatenate([row @ row.swapaxes(1, 2) for row in rows]).sum())
 
 
+@cache
+def _zero(shape: tuple[int, ...]) -> mx.array:
+    return mx.broadcast_to(mx.array(0.0), shape)
+
+
 def cleared(tree: Tree) -> Tree:
-    """Zeros of the same shapes that take no memory."""
-    zero = mx.array(0.0)
-    return {name: mx.broadcast_to(zero, array.shape) for name, array in tree.items()}
+    """Zeros of the same shapes that take no memory, and that the next micro-batch replaces without reading them."""
+    return {name: _zero(array.shape) for name, array in tree.items()}
 
 
 @mx.compile
