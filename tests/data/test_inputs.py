@@ -43,6 +43,7 @@ FORMS = {
     "array.jsonl": json.dumps(RECORDS, indent=1).encode(),
     "indented.jsonl": "\n".join(json.dumps(record, indent=2) for record in RECORDS).encode(),
     "commas.jsonl": ",\n".join(map(json.dumps, RECORDS)).encode(),
+    "mac.jsonl": LINES.replace(b"\n", b"\r"),
     "hanging.jsonl": LINES.replace(b'"not this", ', b'"not this",\n  '),
     "a.json": json.dumps(RECORDS).encode(),
     "windows.json": windows(json.dumps(RECORDS, indent=2, ensure_ascii=False).encode() + b"\n"),

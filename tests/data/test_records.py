@@ -125,6 +125,9 @@ HONOURED = {
     "context": ({"context": "c", "question": "q", "answer": "a"}, exchange("q\n\nc", "a")),
     "article": ({"article": "c", "question": "q", "answer": "a"}, exchange("q\n\nc", "a")),
     "instruction beside question": ({"instruction": "s", "question": "q", "answer": "a"}, BRIEF),
+    "text as the passage": ({"question": "q", "text": "c", "answer": "a"}, exchange("q\n\nc", "a")),
+    "question beside a label": ({"question": "s", "sentence": "q", "label": "a"}, BRIEF),
+    "label_text": ({"text": "q", "label": 0, "label_text": "a"}, PLAIN),
     "capitals": ({"INSTRUCTION": "q", "RESPONSE": "a"}, PLAIN),
     "generation": ({"prompt": "q", "generation": "a"}, PLAIN),
     "message_1": ({"message_1": "q", "message_2": "a"}, PLAIN),
@@ -137,6 +140,7 @@ HARMLESS = {
     "reference_answer": reply() | {"reference_answer": "b", "answer": "b"},
     "empty fields": reply(tool_calls=[], audio=None, function_call=None) | {"tools": "[]", "images": []},
     "category": {"question": "q", "category": "c", "answer": "a", "explanation": "e", "scores": "1", "label": "maths"},
+    "formatted text": {"prompt": "q", "completion": "a", "text": "Q: q A: a"},
     "token ids": reply() | {"input_ids": [1], "attention_mask": [1], "labels": [1], "completion_mask": [1]},
     "kto_tag": {"conversations": SHARED, "kto_tag": True},
 }
@@ -229,6 +233,8 @@ def test_naming_the_fields_overrides_a_refusal(gabctl):
     record = json.dumps(EXCHANGE | {"input": "i", "image": "logo.png", "corrected": "b"})
     flags = "--prompt-field", "Instruction", "--reply-field", "corrected"
     assert learnt(gabctl, "-", "--chat", *flags, stdin=record) == [exchange("q\n\ni", "b")]
+    joined = learnt(gabctl, "-", "--chat", "--prompt-field", "image", *flags, stdin=record)
+    assert joined == [exchange("logo.png\n\nq", "b")]
     assert "Add --chat" in shard(gabctl, "-", *flags, stdin=record, status=2).stderr
 
 

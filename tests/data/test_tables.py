@@ -90,6 +90,7 @@ def test_each_row_is_a_document(gabctl, flags):
         ("Story\n\nid,text\n1,code\n2,a\n", ["code", "a"]),
         ("id,text\n1,a,\n2,b,\n", ["a", "b"]),
         ("text,\na,a note\nb,\n", ["a", "b"]),
+        ('id, text\n1,"a"\n2, b\0\n', ["a", "b\0"]),
         (",text\n0,a\n1,b\n", ["a", "b"]),
         ("id;text\n1;a, b, c\n2;d, e, f\n", ["a, b, c", "d, e, f"]),
         ("id,text\n1,a|b|c\n2,d|e|f\n", ["a|b|c", "d|e|f"]),

@@ -19,47 +19,45 @@ InputsArgument = Annotated[
     list[str],
     typer.Argument(
         metavar="INPUT...",
-        help="Files, folders, globs or - for stdin: text, Markdown, JSON (Lines), Parquet or Arrow; gzip or zstd.",
+        help="Files, folders, globs or - for stdin: text, code, HTML, JSON (Lines), CSV, .xlsx, Parquet, Arrow.",
     ),
 ]
 VocabularyOption = Annotated[
     str, typer.Option("--vocab", "-v", metavar="VOCAB", help="A vocab.json, or a model or shard folder that has one.")
 ]
-FieldOption = Annotated[
-    str | None,
-    typer.Option("--field", metavar="NAME", help="The field that holds the text or messages. Default: the usual one."),
-]
-RoleOption = Annotated[
-    list[str] | None,
-    typer.Option("--role", metavar="THEIRS=OURS", help="Read a role as user, assistant or system. May be repeated."),
-]
-SkipBadFlag = Annotated[bool, typer.Option("--skip-bad", help="Skip and count records that cannot be read.")]
 
 
 def _reading(
     include: Annotated[
         list[str] | None,
-        typer.Option("--include", metavar="GLOB", help="In folders, read only such files. May be repeated."),
+        typer.Option(metavar="GLOB", help="In folders, read only such files. May be repeated."),
     ] = None,
     exclude: Annotated[
         list[str] | None,
-        typer.Option("--exclude", metavar="GLOB", help="In folders, leave out such files. May be repeated."),
+        typer.Option(metavar="GLOB", help="In folders, leave out such files. May be repeated."),
     ] = None,
-    field: FieldOption = None,
+    field: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="The field that holds the text or messages. Default: the usual one."),
+    ] = None,
     prompt_field: Annotated[
-        str | None, typer.Option("--prompt-field", metavar="NAME", help="The field or column that holds the question.")
+        list[str] | None,
+        typer.Option(metavar="NAME", help="The field or column that holds the question. Repeat it to join several."),
     ] = None,
     reply_field: Annotated[
-        str | None, typer.Option("--reply-field", metavar="NAME", help="The field or column that holds the reply.")
+        str | None, typer.Option(metavar="NAME", help="The field or column that holds the reply.")
     ] = None,
-    role: RoleOption = None,
-    skip_bad: SkipBadFlag = False,
+    role: Annotated[
+        list[str] | None,
+        typer.Option(metavar="THEIRS=OURS", help="Read a role as user, assistant, system or tool. May be repeated."),
+    ] = None,
+    skip_bad: Annotated[bool, typer.Option("--skip-bad", help="Skip and count records that cannot be read.")] = False,
 ) -> "Reading":
     from gabctl.data import Reading, parse_roles
 
     return Reading(
         field=field,
-        prompt_field=prompt_field,
+        prompt_fields=tuple(prompt_field or ()),
         reply_field=reply_field,
         roles=parse_roles(role),
         skip_bad=skip_bad,

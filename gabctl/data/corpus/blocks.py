@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from gabctl.data.corpus.records import BadRecord, Layout, LeftOut, Reading, read_record
+from gabctl.data.corpus.records import BadRecord, Layout, LeftOut, Reading, as_object, find_layout, read_conversation
 from gabctl.errors import InputError
 from gabctl.tokenizer import Chat, ChatTemplate, Vocabulary, chat_row
 from gabctl.tokenizer.texts import CLOSES, CONTINUES, LONGEST_WHOLE, MARKED, Texts, to_utf8
@@ -32,6 +32,7 @@ class Parsed:
     skipped: int = 0
     first_fault: str | None = None
     left_out: Counter[str] = field(default_factory=Counter)  # sound records that are not to be learnt, by reason
+    _layouts: dict[tuple[str, ...], Layout] = field(default_factory=dict)
 
     def add(self, text: bytes, flags: int = CLOSES) -> None:
         """Add a document, or a section of one. A blank document is no document."""
@@ -56,17 +57,24 @@ class Parsed:
         self.prepared.append(prepared)
 
     def add_record(self, record: Any, layout: Layout | None = None) -> None:
-        try:
-            found = read_record(record, self.reading, layout)
-        except LeftOut as reason:
-            self.left_out[str(reason)] += 1
-            return
-        if not isinstance(found, str):
-            self.add_chat(found)
-        elif (text := unix_lines(to_utf8(found))) and not text.isspace():
-            self.add(text)
-        else:
+        """A table knows its `layout` beforehand."""
+        if layout is None:
+            if type(record) is not dict:
+                record = as_object(record, self.reading)
+            names = tuple(record)
+            layout = self._layouts.get(names) or self._layouts.setdefault(names, find_layout(names, self.reading))
+        if (name := layout.text) is None or type(value := record[name]) is not str:
+            try:
+                self.add_chat(read_conversation(record, layout, self.reading))
+            except LeftOut as reason:
+                self.left_out[str(reason)] += 1
+        elif not (text := to_utf8(value)) or text.isspace():
             self.left_out["with no text"] += 1
+        elif len(text) > LONGEST_WHOLE or "\r" in value:
+            self.add(unix_lines(text))
+        else:
+            self.texts.append(text)
+            self.flags.append(CLOSES)
 
     def rows(self) -> Texts:
         return Texts.of(self.texts, self.flags, self.prepared)

@@ -11,13 +11,16 @@ from gabctl.data.corpus.sources import BYTE_ORDER_MARK, Stream, Unreadable
 _WIDE_MARKS = codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE
 
 
-def _check_text(stream: Stream) -> None:
+def is_binary(head: bytes) -> bool:
+    return b"\0" in head and (head.count(0) > len(head) / 20 or head.decode(errors="replace").count("\ufffd") > 1)
+
+
+def _check_text(head: bytes) -> None:
     """Refuse a file that is no UTF-8 text at all, for which the first bad line would be a poor explanation."""
-    head = stream.head
     if head.startswith(_WIDE_MARKS):
         raise Unreadable("the file is UTF-16 or UTF-32. Save it as UTF-8")
-    if b"\0" in head and (head.count(0) > len(head) / 20 or head.decode(errors="replace").count("\ufffd") > 1):
-        raise Unreadable("the file is binary, or UTF-16: it has NUL bytes. Give UTF-8 text, JSON, Parquet or Arrow")
+    if is_binary(head):
+        raise Unreadable("the file is binary, or UTF-16: it has NUL bytes. Save it as UTF-8 text, CSV or .xlsx")
 
 
 def count_lines(text: bytes) -> int:
@@ -28,7 +31,7 @@ class TextBuffer:
     """Reads on from what is `pending`, with CRLF as LF and no byte-order mark."""
 
     def __init__(self, stream: Stream, limit: int, unit: str) -> None:
-        _check_text(stream)
+        _check_text(stream.head)
         self._stream, self._limit, self._unit = stream, limit, unit
         self._carried = stream.read(len(BYTE_ORDER_MARK)).removeprefix(BYTE_ORDER_MARK)
         self.pending = b""

@@ -13,12 +13,13 @@ from typing import Any, NamedTuple
 
 from gabctl.data.corpus.blocks import BLOCK_BYTES, LARGEST_RECORD, Block
 from gabctl.data.corpus.readers import suffix_of
+from gabctl.data.corpus.readers.buffer import is_binary
 from gabctl.data.corpus.readers.sheets import TOP_ROWS, Header, Row, find_header, sheet_blocks
 from gabctl.data.corpus.records import BadRecord, Reading, find_layout
 from gabctl.data.corpus.sources import Stream, Unreadable
 
 _DELIMITERS = ",;\t|"
-_NO_DELIMITER = "\0"  # for a table of one column, whose commas a spreadsheet may leave unquoted
+_NO_DELIMITER = "\uffff"  # for a table of one column, whose commas a spreadsheet may leave unquoted
 _DECLARED = re.compile(r'"?sep=(.)"?\W*$', re.IGNORECASE)  # Excel's first line
 _COLUMN_NAME = re.compile(r"(\w[\w .#/-]{0,40})?")
 _DETECTED_CHARACTERS = 8 << 10
@@ -31,6 +32,8 @@ def _decoder(head: bytes) -> io.IncrementalNewlineDecoder:
 
 
 def _line_lists(stream: Stream) -> Iterator[list[str]]:
+    if json.detect_encoding(stream.head).startswith("utf-8") and is_binary(stream.head):
+        raise Unreadable('the file is binary: it has NUL bytes. Save it as "CSV UTF-8" or .xlsx')
     decoder, pending, ended = _decoder(stream.head), "", False
     while not ended:
         ended = len(data := stream.read(BLOCK_BYTES)) < BLOCK_BYTES
@@ -38,8 +41,6 @@ def _line_lists(stream: Stream) -> Iterator[list[str]]:
             text = pending + decoder.decode(data, ended)
         except UnicodeError:
             raise Unreadable('the file is cut off, or is not text. Save it as "CSV UTF-8"') from None
-        if "\0" in text:
-            raise Unreadable('the file is binary: it has NUL bytes. Save it as "CSV UTF-8" or .xlsx')
         lines = io.StringIO(text).readlines()
         pending = "" if ended or not lines or text.endswith("\n") else lines.pop()
         if len(pending) > LARGEST_RECORD:
@@ -72,8 +73,8 @@ def _dialects(sample: str) -> Iterator[Dialect]:
     with suppress(clevercsv.Error):
         detected = clevercsv.Detector().detect(start[: start.rfind("\n") + 1] or start, list(_DELIMITERS))
     for delimiter in sorted(_DELIMITERS, key=lambda one: not detected or one != detected.delimiter):
-        if count := sample.count(delimiter):
-            usual = {"delimiter": delimiter, "skipinitialspace": count == sample.count(f"{delimiter} ")}
+        if delimiter in sample:
+            usual = {"delimiter": delimiter}
             yield usual
             if f'{delimiter} "' in sample:
                 yield usual | {"skipinitialspace": True}
@@ -122,8 +123,13 @@ def _choose(lines: list[str], ended: bool, dialects: Iterable[Dialect], reading:
             split = [length for length in lengths if length > 1]
             faults.append((split.count(split[0]) if split else 0, fault))
             continue
-        named = lengths[header.position]
-        table = _Table(dialect | {"delimiter": _NO_DELIMITER} if named == 1 else dialect, header, named, mode(lengths))
+        names = top[header.position][1]
+        assert not isinstance(names, BadRecord)
+        if len(names) == 1:
+            dialect = dialect | {"delimiter": _NO_DELIMITER}
+        elif all(name.startswith(" ") for name in names[1:]):
+            dialect = dialect | {"skipinitialspace": True}
+        table = _Table(dialect, header, len(names), mode(lengths))
         rows = list(table.body(lines))[: None if ended else -1]  # the lines may end inside a cell
         if not any(isinstance(cells, BadRecord) for _, cells in rows):
             return table
@@ -151,7 +157,7 @@ def holds_table(stream: Stream, reading: Reading) -> bool:
     Spreadsheets save tabs under the suffix .txt.
     """
     suffix = suffix_of(stream.source.name)
-    asked_for = reading.chat or reading.prompt_field or reading.reply_field
+    asked_for = reading.chat or reading.prompt_fields or reading.reply_field
     delimiters = _DELIMITERS if asked_for or reading.field or suffix != ".txt" else "\t"
     if suffix not in ("", ".txt") or b"<|" in stream.head or not any(map(stream.head.count, delimiters.encode())):
         return False

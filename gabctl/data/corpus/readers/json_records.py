@@ -19,11 +19,12 @@ from gabctl.tokenizer.gab.kernels import kernel
 
 _JSON_SPACE = b" \t\r\n"
 _OPENS_ARRAY = re.compile(rb"(\xef\xbb\xbf)?\s*\[")
-# The first record goes on past its line, or a later one opens with a line to itself.
+# The first record goes on past its line or shares it, or a later one opens with a line to itself.
 _SPREAD = re.compile(
     rb"""(\xef\xbb\xbf)? \s*+ (?=[\[{]) (
         [^\n]* [\[{,] [ \t\r]* \n
         | [^\n]* \n [ \t]* [\]},]
+        | [^\n]* \} [ \t\r]* \{"
         | (?s:.*) \n \{ \r? \n
     )""",
     re.VERBOSE,

@@ -41,7 +41,7 @@ def find_header(top: Sequence[Row], reading: Reading) -> Header:
         except BadRecord as error:
             fault = error if full and not full_rows else fault
         else:
-            if len(layout.needed) > 1 or (full and (reading.field or reading.prompt_field)):
+            if len(layout.needed) > 1 or (full and (reading.field or reading.prompt_fields)):
                 return Header(position, layout)
             # One usual word, such as "Story", may as well be a title or a cell of the table.
             if not full_rows and (full or sum(map(bool, layout.fields)) > 1):

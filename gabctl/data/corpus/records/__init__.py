@@ -1,6 +1,6 @@
 """From a JSON record or a table's row to a document or a conversation."""
 
-from gabctl.data.corpus.records.conversations import read_record, read_written
+from gabctl.data.corpus.records.conversations import as_object, read_conversation, read_written
 from gabctl.data.corpus.records.layout import Layout, find_layout
 from gabctl.data.corpus.records.reading import Reading, parse_roles
 from gabctl.data.corpus.records.values import BadRecord, LeftOut, Number

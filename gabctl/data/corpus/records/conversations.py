@@ -65,17 +65,22 @@ def _history(value: Any, name: str) -> list[Message]:
 
 def _question(record: dict[str, Any], layout: Layout, reading: Reading) -> list[Message]:
     """The user's turn, or the messages that a prompt consists of."""
-    earlier: list[Message] = []
-    parts = []
+    messages: list[Message] = []
+    parts: list[str] = []
     for name in layout.question:
         value = record[name]
-        if type(value) is list and value and is_message(value[0]):
-            earlier += _as_context(read_messages(value, reading.roles))
-        elif type(value) is list and not is_parts(value) and all(type(part) is str for part in value):
-            parts += [as_text(part, name) for part in value]  # such as several passages
-        elif text := as_text(value, name) if type(value) is str else _text(value, name):
-            parts.append(text)
-    return [*earlier, Message("user", "\n\n".join(parts))] if parts or not earlier else earlier
+        if type(value) is not str:
+            if type(value) is list and value and is_message(value[0]):
+                messages += _as_context(read_messages(value, reading.roles))
+                continue
+            are_passages = type(value) is list and all(type(part) is str for part in value)
+            value = "\n\n".join(value) if are_passages else _text(value, name)
+        # A "text" that has the question in it is the whole example, formatted for another tool.
+        if value and not (parts and name.lower() == "text" and parts[0] in value):
+            parts.append(value)
+    if parts or not messages:
+        messages.append(Message("user", as_text("\n\n".join(parts), "question")))
+    return messages
 
 
 def _reply(record: dict[str, Any], layout: Layout, name: str, reading: Reading) -> list[Message]:
@@ -107,20 +112,22 @@ def _messages(record: dict[str, Any], layout: Layout, reading: Reading) -> list[
         messages = _history(record[layout.history], layout.history) + messages
     if not layout.answer:
         return messages
+    if type(value := record[layout.answer]) is str and not layout.thinking and "\r" not in value:
+        return [*messages, Message("assistant", value)]
     reply = _reply(record, layout, layout.answer, reading)
     if len(reply) > 1 and reply[0].role != "assistant":  # it repeats the prompt, as in many preference pairs
         return _last_reply_only(reply)
     return messages + reply
 
 
-def _is_judged_good(record: dict[str, Any], layout: Layout, name: str) -> bool:
+def _is_judged_good(record: dict[str, Any], layout: Layout, name: str, reading: Reading) -> bool:
     """Whether a label calls the reply good. It may also be a class, which says nothing of the reply."""
     written = as_text(record[name], name).strip().lower()
     flag = as_flag(written, name)
     is_kto = name.lower() == "kto_tag" or (layout.answer or "").lower() == "completion"
     if written in _BAD_VERDICTS or (is_kto and flag is False):
         raise LeftOut("marked as bad")
-    if flag is False:
+    if flag is False and not (reading.prompt_fields and reading.reply_field):
         raise BadRecord(
             f'"{name}" is 0, which may mark the reply as bad or be a class. Write true and false, or rename the field'
         )
@@ -146,7 +153,7 @@ def _checked(messages: list[Message], reading: Reading) -> list[Message]:
         blank = not content or content.isspace()
         if message.role == "assistant":
             replied, scored = True, scored or message.scored
-            if blank or THINK in content or END_THINK in content:
+            if blank or ("<" in content and (THINK in content or END_THINK in content)):
                 _check_reply(messages, index)
         elif not blank:
             asked = True
@@ -166,18 +173,39 @@ def read_written(text: str, reading: Reading) -> Chat:
     return Chat(_checked(_parse_written(text), reading))
 
 
-def _conversation(record: dict[str, Any], layout: Layout, reading: Reading) -> Chat:
+def _plain_exchange(record: dict[str, Any], layout: Layout) -> Chat | None:
+    """The short way for the commonest record: strings that need no mending, and nothing that could be a tag."""
+    try:
+        question = "\n\n".join([record[name] for name in layout.question if record[name] != ""])
+        reply = record[layout.answer or ""]
+        both = question + reply
+    except TypeError:
+        return None
+    if "<" in both or "\r" in both or not question.strip() or not reply.strip():
+        return None
+    return Chat([Message("user", question), Message("assistant", reply)])
+
+
+def read_conversation(record: dict[str, Any], layout: Layout, reading: Reading) -> Chat:
+    """A record that is not a document."""
+    if layout.plain and (exchange := _plain_exchange(record, layout)):
+        return exchange
+    if layout.text is not None:
+        if reading.chat is not None or type(record[layout.text]) is not list:
+            kind = kind_of(record[layout.text])
+            raise BadRecord(f'"{layout.text}" is {kind}, not text. Choose another field with --field')
+        layout = Layout(messages=layout.text)
     for name, reason in layout.refused:
         if not is_empty(record[name]):
             raise BadRecord(f'"{name}" {reason}')
     if layout.question:
-        name = layout.question[-1]
-        if type(first := record[name]) is dict and "messages" in first:  # OpenAI's preference format nests its prompt
-            outer = {key: value for key, value in record.items() if key != name}
-            return _conversation(outer | first, find_layout(tuple(outer | first), reading), reading)
-        if name.lower() == "text" and type(first) is str and first.lstrip().startswith(USER):
+        asked = record[name := layout.question[-1]]
+        if type(asked) is dict and "messages" in asked:  # OpenAI's preference format nests its prompt
+            flat = {key: value for key, value in record.items() if key != name} | asked
+            return read_conversation(flat, find_layout(tuple(flat), reading), reading)
+        if type(asked) is str and USER in asked and name.lower() == "text" and asked.lstrip().startswith(USER):
             layout = Layout(messages=name, system=layout.system, verdict=layout.answer)  # written out, and labelled
-    judged = layout.verdict and reading.replies and _is_judged_good(record, layout, layout.verdict)
+    judged = layout.verdict and reading.replies and _is_judged_good(record, layout, layout.verdict, reading)
     messages = _messages(record, layout, reading)
     if judged:
         messages = _last_reply_only(messages)
@@ -188,18 +216,8 @@ def _conversation(record: dict[str, Any], layout: Layout, reading: Reading) -> C
     return Chat(_checked(messages, reading))
 
 
-def read_record(record: Any, reading: Reading, layout: Layout | None = None) -> str | Chat:
-    """A record as a document or a conversation. A table knows its `layout` beforehand."""
-    if type(record) is not dict:
-        if type(record) not in (str, list):
-            raise BadRecord(f"the record is {kind_of(record)}, not an object. Remove it")
-        record = {reading.field or ("text" if type(record) is str else "messages"): record}
-    layout = layout or find_layout(tuple(record), reading)
-    if layout.text is None:
-        return _conversation(record, layout, reading)
-    value = record[layout.text]
-    if type(value) is str:
-        return value
-    if reading.chat is None and type(value) is list:
-        return _conversation(record, Layout(messages=layout.text), reading)
-    raise BadRecord(f'"{layout.text}" is {kind_of(value)}, not text. Choose another field with --field')
+def as_object(record: Any, reading: Reading) -> dict[str, Any]:
+    """A record that is a bare text, or a bare list of messages."""
+    if type(record) not in (str, list):
+        raise BadRecord(f"the record is {kind_of(record)}, not an object. Remove it")
+    return {reading.field or ("text" if type(record) is str else "messages"): record}

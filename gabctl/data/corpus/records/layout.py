@@ -15,13 +15,14 @@ _TEXTS = ("text", "content", "document", "body", "article", "story", "code", "ma
 _MESSAGE_LISTS = ("messages", "conversations", "conversation", "dialogue", "dialog", "turns", "chat")
 _QUESTIONS = ("instruction", "question", "prompt", "query", "problem", "input")
 _REPLIES = ("output", "answer", "completion", "response", "reply", "generation", "solution")
+_CLASSIFIED = ("text", "sentence")
 _EXCHANGES = (  # the likeliest first
     *product(["instruction"], ["output", "response"]),
     *product(["question"], ["answer", "response"]),
     *product(["prompt"], ["completion", "response"]),
     *product(_QUESTIONS, _REPLIES),
     ("message_1", "message_2"),
-    *product(["text", "sentence"], ["label_text", "label"]),
+    *product(_CLASSIFIED, ["label_text", "label"]),
 )
 _CONTEXTS = ("input", "context", "article", "passage")
 TRACES = ("reasoning_content", "thinking", "reasoning")
@@ -64,6 +65,7 @@ class Layout(NamedTuple):
     verdict: str | None = None  # whether the reply is good
     refused: tuple[tuple[str, str], ...] = ()  # a field that must be empty, and why
     fields: tuple[str, ...] = ()  # all that the record has
+    plain: bool = False  # it is a question and a reply, and nothing else
 
     @property
     def needed(self) -> list[str]:
@@ -84,9 +86,7 @@ class _Names:
     def first(self, *wanted: str) -> str | None:
         return next(iter(self.all(wanted)), None)
 
-    def named(self, name: str | None, flag: str) -> str | None:
-        if name is None:
-            return None
+    def named(self, name: str, flag: str) -> str:
         if (found := self.first(name, "_".join(name.lower().split()))) is not None:
             return found
         close = self.all(difflib.get_close_matches(name.lower(), self._spelt, 1))
@@ -119,25 +119,29 @@ def _exchange(names: _Names, question: str | None, answer: str | None) -> tuple[
     return question, answer
 
 
-def _conversation(names: _Names, messages: str | None, question: str | None, answer: str | None) -> Layout:
-    parts = [question] if question else []
-    # Beside a column of the user's own naming, "history" or "tools" may mean anything.
-    usual = question is None or question in names.all(_QUESTIONS)
-    if question:
-        parts = names.all(["instruction"]) + parts + (names.all(_CONTEXTS) if usual else [])
+def _question_parts(names: _Names, question: str) -> list[str]:
+    if question in names.all(_CLASSIFIED):
+        return [*names.all(_QUESTIONS), question]
+    contexts = names.all(_CONTEXTS) or names.all(["text"]) if question in names.all(_QUESTIONS) else []
+    return [*names.all(["instruction"]), question, *contexts]
 
+
+def _conversation(names: _Names, messages: str | None, question: Sequence[str], answer: str | None) -> Layout:
     def other(*wanted: str) -> str | None:
-        return next((name for name in names.all(wanted) if name not in (question, answer)), None)
+        return next((name for name in names.all(wanted) if name not in (*question, answer)), None)
 
+    # Beside a column of the user's own naming, "history" or "tools" may mean anything.
+    usual = not question or question[0] in names.all(_QUESTIONS)
+    is_class = bool(question) and question[0] in names.all(_CLASSIFIED)  # a label is then about the text
     return Layout(
         messages=messages,
-        question=tuple(name for name in dict.fromkeys(parts) if name != answer),
+        question=tuple(name for name in dict.fromkeys(question) if name != answer),
         answer=answer,
         system=other("system", "system_prompt"),
         history=other("history") if usual else None,
         thinking=other(*TRACES),
         tools=other("tools", "functions") if usual else None,
-        verdict=other("kto_tag", "label"),
+        verdict=other("kto_tag") if is_class else other("kto_tag", "label"),
     )
 
 
@@ -149,32 +153,41 @@ def _refusals(names: _Names, layout: Layout, reply_named: bool) -> tuple[tuple[s
     return tuple((name, reason) for name, reason in found if name not in layout.needed)
 
 
-def _find_conversation(names: _Names, prompt: str | None, reply: str | None, replies: bool) -> Layout | None:
+def _find_conversation(names: _Names, prompts: list[str], reply: str | None, replies: bool) -> Layout | None:
+    prompt = prompts[0] if prompts else None
     messages = None if prompt else names.first(*_MESSAGE_LISTS)
     question, answer = (None, reply or names.first(*_REPLIES)) if messages else _exchange(names, prompt, reply)
     if not messages and not question and not replies:
         question = names.first(*_QUESTIONS, *_TEXTS)
     if not (messages or (question and (answer or not replies)) or (reply and reply in names.all([*_PAIRS.values()]))):
         return None
-    layout = _conversation(names, messages, question, answer)
+    parts = prompts if len(prompts) > 1 or not question else _question_parts(names, question)
+    layout = _conversation(names, messages, parts, answer)
     if prompt and (reply or not replies):
         return layout
     return layout._replace(refused=_refusals(names, layout, reply is not None or not replies))
 
 
 def _find_layout(
-    fields: tuple[str, ...], chat: bool | None, field: str | None, prompt: str | None, reply: str | None, replies: bool
+    fields: tuple[str, ...],
+    chat: bool | None,
+    field: str | None,
+    wanted: Sequence[str],
+    reply: str | None,
+    replies: bool,
 ) -> Layout:
     names = _Names(fields)
-    if (field := names.named(field, "--field")) is not None:
-        return _conversation(names, field, None, None) if chat else Layout(text=field)
-    prompt, reply = names.named(prompt, "--prompt-field"), names.named(reply, "--reply-field")
+    if field is not None:
+        field = names.named(field, "--field")
+        return _conversation(names, field, (), None) if chat else Layout(text=field)
+    prompts = [names.named(name, "--prompt-field") for name in wanted]
+    prompt, reply = prompts[0] if prompts else None, reply and names.named(reply, "--reply-field")
     if chat is False and (prompt or reply):
         raise BadRecord("--prompt-field and --reply-field make conversations. Add --chat")
     text = None if prompt or reply else names.first(*_TEXTS)
     if text and not chat:
         return Layout(text=text)
-    conversation = _find_conversation(names, prompt, reply, replies)
+    conversation = _find_conversation(names, prompts, reply, replies)
     if conversation and chat is not False:
         return conversation
     if chat is False:
@@ -186,7 +199,7 @@ def _find_layout(
                 raise BadRecord(f'"{worse}" {_PAIR.format(better)}')
         if whole := names.first("data") or text:
             # Should it hold no conversation, the error suggests two other fields.
-            return _conversation(names, whole, None, None)
+            return _conversation(names, whole, (), None)
         if not replies and len(fields) == 1 and re.fullmatch(r"\w+( \w+)?", fields[0]):  # a name, not a question
             return Layout(question=fields)
     raise no_conversation(fields, prompt, reply)
@@ -199,8 +212,10 @@ def no_conversation(fields: tuple[str, ...], prompt: str | None = None, reply: s
 
 @lru_cache(1024)
 def _cached(fields: tuple[str, ...], *choices: Any) -> Layout:
-    return _find_layout(fields, *choices)._replace(fields=fields)
+    layout = _find_layout(fields, *choices)
+    plain = layout == Layout(question=layout.question, answer=layout.answer) and bool(layout.question and layout.answer)
+    return layout._replace(fields=fields, plain=plain and "text" not in map(str.lower, layout.question[1:]))
 
 
 def find_layout(fields: tuple[str, ...], reading: Reading) -> Layout:
-    return _cached(fields, reading.chat, reading.field, reading.prompt_field, reading.reply_field, reading.replies)
+    return _cached(fields, reading.chat, reading.field, reading.prompt_fields, reading.reply_field, reading.replies)

@@ -10,14 +10,14 @@ from gabctl.data.corpus.records.values import BadRecord, as_flag, as_text, is_em
 from gabctl.tokenizer import ROLES, Message, ToolCall
 
 _CALLER = "function_call"  # the assistant, with calls as its content
-_ROLE_NAMES = {
+_SPEAKERS = {
     **{role: role for role in ROLES},
     "developer": "system",
     "human": "user",
     **dict.fromkeys(("gpt", "chatgpt", "bot", "model"), "assistant"),
     **dict.fromkeys(("function", "function_response", "observation", "ipython"), "tool"),
-    **dict.fromkeys(("function_call", "tool_call"), _CALLER),
 }
+_ROLE_NAMES = _SPEAKERS | dict.fromkeys(("function_call", "tool_call"), _CALLER)
 _ROLE_FIELDS = ("role", "from", "speaker")
 _CONTENT_FIELDS = ("content", "value", "text")
 _WEIGHTS = ("weight", "loss_weight", "train", "training")
@@ -142,11 +142,20 @@ def _full_message(role: str, value: Any, others: dict[str, Any]) -> Message:
     return Message(role, text)
 
 
-def _role(given: Any, roles: Mapping[str, str]) -> str:
-    name = str(given).strip().lower()
-    if role := roles.get(name) or _ROLE_NAMES.get(name):
-        return role
-    raise BadRecord(f'the role "{given}" is not one of {", ".join(ROLES)}. Map it with --role')
+def _message(item: Any, roles: Mapping[str, str]) -> Message:
+    if type(item) is not dict:
+        raise BadRecord(f"a message is {kind_of(item)}, not an object with a role and content. Mend the record")
+    role_field, content_field, other_fields = _message_fields(tuple(item))
+    given = str(item[role_field]).strip().lower()
+    if (role := roles.get(given) or _ROLE_NAMES.get(given)) is None:
+        raise BadRecord(f'the role "{item[role_field]}" is not one of {", ".join(ROLES)}. Map it with --role')
+    content, others = item.get(content_field), {}
+    for name, spelt in other_fields:
+        if (value := item[spelt]) is not None and not is_empty(value):
+            others[name] = value
+    if others or type(content) is not str or role == _CALLER or "\r" in content:
+        return _full_message(role, content, others)
+    return Message(role, content)
 
 
 def read_messages(items: list[Any], roles: Mapping[str, str]) -> list[Message]:
@@ -155,14 +164,10 @@ def read_messages(items: list[Any], roles: Mapping[str, str]) -> list[Message]:
         return [Message(("user", "assistant")[index % 2], as_text(item, "")) for index, item in enumerate(items)]
     messages = []
     for item in items:
-        if type(item) is not dict:
-            raise BadRecord(f"a message is {kind_of(item)}, not an object with a role and content. Mend the record")
-        role_field, content_field, other_fields = _message_fields(tuple(item))
-        role, content = item[role_field], item.get(content_field)
-        role = (type(role) is str and not roles and _ROLE_NAMES.get(role)) or _role(role, roles)
-        others = other_fields and {name: item[spelt] for name, spelt in other_fields if not is_empty(item[spelt])}
-        if others or type(content) is not str or role is _CALLER or "\r" in content:
-            messages.append(_full_message(role, content, dict(others)))
-        else:
-            messages.append(Message(role, content))
+        if type(item) is dict and len(item) == 2 and not roles:  # nearly every message, so it takes the shortest way
+            role, content = item.get("role") or item.get("from"), item.get("content") or item.get("value")
+            if type(role) is type(content) is str and role in _SPEAKERS and "\r" not in content:
+                messages.append(Message(_SPEAKERS[role], content))
+                continue
+        messages.append(_message(item, roles))
     return messages

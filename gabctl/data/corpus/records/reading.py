@@ -15,19 +15,19 @@ class Reading:
     field: str | None = None
     roles: Mapping[str, str] = dataclasses.field(default_factory=dict)
     skip_bad: bool = False
-    prompt_field: str | None = None
+    prompt_fields: tuple[str, ...] = ()
     reply_field: str | None = None
     include: tuple[str, ...] = ()  # patterns for the files of a folder
     exclude: tuple[str, ...] = ()
     replies: bool = True  # False reads questions, which may lack their replies
 
     def __post_init__(self) -> None:
-        if self.field is not None and (self.prompt_field is not None or self.reply_field is not None):
+        if self.field is not None and (self.prompt_fields or self.reply_field is not None):
             raise InputError(
                 "--field names a whole text or conversation, so it cannot go with --prompt-field or --reply-field. "
                 "Leave out one or the other."
             )
-        if self.prompt_field is not None and self.prompt_field == self.reply_field:
+        if self.reply_field in self.prompt_fields:
             raise InputError(f'--prompt-field and --reply-field both name "{self.reply_field}". Name two fields.')
 
 
