@@ -128,6 +128,23 @@ def test_adapters_learn_over_a_frozen_base(precision, base):
 
 
 @in_each_precision
+@pytest.mark.parametrize(("normalize", "capacity"), [(True, 0), (False, 0.7)])
+def test_the_router_learns_when_every_expert_is_adapted(precision, normalize, capacity):
+    tree = mixture_tree(90, 8) | random_tree(5, gate=(8, 35, 19))
+    frozen = {name: tree.pop(name) for name in ("up", "gate", "down")}
+    for name, (_, outputs, inputs) in ((name, matrices.shape) for name, matrices in frozen.items()):
+        tree |= random_tree(6, **{f"{name} reduce": (8, 16, inputs), f"{name} expand": (8, outputs, 16)})
+
+    def compute(w, p):
+        adapted = {
+            name: ops.Adapted(ops.place(frozen[name]), w[f"{name} reduce"], w[f"{name} expand"]) for name in frozen
+        }
+        return run_mixture(w | adapted, p, 4, ops.Routing(capacity, mx.arange(90) % 5 != 3), normalize)
+
+    assert_kernels_match(compute, tree, precision)
+
+
+@in_each_precision
 @pytest.mark.parametrize(("tokens", "vocab", "scored"), [(1, 3, 1), (37, 64, 0.5), (1100, 101, 1), (8, 20, 0)])
 def test_cross_entropy(precision, tokens, vocab, scored):
     random = np.random.default_rng(6)

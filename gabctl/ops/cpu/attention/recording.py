@@ -46,8 +46,8 @@ def decoder(step: Step) -> Step:
     recordings: dict[int, _Recording] = {}  # by the number of sequences, the latest used last
 
     def decode(ids: mx.array, sequences: Continuations) -> mx.array:
-        spans = cached_spans(sequences)
-        if (recording := recordings.pop(ids.size, None)) and room(spans) <= recording.room:
+        spans, recording = cached_spans(sequences), recordings.pop(ids.size, None)
+        if recording and all(cache.length < recording.room for cache in sequences.caches):
             recording.replay(ids, spans)
         else:
             recording = _Recording(step, ids, sequences, spans)

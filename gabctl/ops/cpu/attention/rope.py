@@ -33,7 +33,8 @@ def rotate(head: F32, out: Floats, rope: RopeTable, position: int, scale: float,
     size = rope.angles.columns // 2
     before, sign, after = (scale, -1, 1.0) if back else (1.0, 1, scale)
     run = size if rope.interleaved else size // 2  # channels whose partners lie in the same order
-    for start in range(0, size, run):
+    for half in range(1 if rope.interleaved else 2):
+        start = half * run
         cos, sin = rope.angles[position] + start, rope.angles[position] + (size + start)
         for i in range(0, run, LANES):
             x = load(head + start, i, run) * before

@@ -72,6 +72,10 @@ class Hidden:
             out=self.values, up_slope=up_slope, gate_slope=gate_slope,
         )  # fmt: skip
 
+    def replace_input(self, x: np.ndarray) -> None:
+        for projection in self.inputs:
+            projection.replace_input(x)
+
     def backward(self, dvalues: np.ndarray, dx: np.ndarray) -> np.ndarray:
         for index, (projection, slope) in enumerate(zip(self.inputs, self.slopes, strict=True)):
             _multiply_in_place(row_tasks(slope), out=slope, factors=dvalues)

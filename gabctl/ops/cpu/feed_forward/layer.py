@@ -9,12 +9,15 @@ from gabctl.ops.arguments import Dropout, FeedForwardWeights, Routing, RoutingSt
 from gabctl.ops.cpu.feed_forward.activation import Hidden
 from gabctl.ops.cpu.feed_forward.router import Router
 from gabctl.ops.cpu.matmul.gemm import one_group
+from gabctl.ops.cpu.matmul.matrix import Trained
 from gabctl.ops.cpu.matmul.projection import Output, Projection, operand
 from gabctl.ops.cpu.matmul.rows import gather
 from gabctl.ops.cpu.matmul.tile import choose_tile
 from gabctl.ops.cpu.runtime.autodiff import attach, memory_of, new_output
 from gabctl.ops.cpu.runtime.buffers import empty
 from gabctl.ops.weights import Precision, Weight, shape_of
+
+_NOT_KEPT = np.empty((0, 0), np.float32)
 
 
 def feed_forward(
@@ -54,24 +57,39 @@ def mixture(
     normalize: bool = True,
 ) -> tuple[mx.array, RoutingStats | None]:
     tokens, dim = x.shape
-    sorted_shape = tokens * choices, dim, choose_tile(precision, tokens * choices, shape_of(router)[0]).dtype
+    dtype = choose_tile(precision, tokens * choices, shape_of(router)[0]).dtype
+    # With frozen experts, as under LoRA, activations are what fills the memory. So their inputs and outputs, which
+    # are two thirds of it, are not kept for the backward pass.
+    frozen = not isinstance(weights.down, Trained)
 
     def forward(x: np.ndarray, residual: np.ndarray) -> Any:
         y, out = new_output(tokens, dim)
         scores = Projection(x, router)
         routes = Router(scores.take(), choices, normalize, routing)
-        hidden = Hidden(gather(x, empty(*sorted_shape), routes.row_tokens), weights, routes.offsets)
+
+        def sort(rows: np.ndarray, factors: np.ndarray | None = None) -> np.ndarray:
+            return gather(rows, empty(tokens * choices, dim, dtype), routes.row_tokens, factors)
+
+        hidden = Hidden(sort(x), weights, routes.offsets)
         down = Projection(hidden.values, weights.down, routes.offsets)
         outputs = down.take()
         routes.combine(outputs, residual, out, weighted=True)
+        if frozen:
+            outputs = _NOT_KEPT
+            hidden.replace_input(_NOT_KEPT)
 
         def backward(cotangent: mx.array, *dstats: mx.array) -> Any:
             dx, into = new_output(tokens, dim)
             dy = memory_of(cotangent)
-            scores.backward(routes.backward(dy, outputs, *map(float, dstats[:2])), into)
-            dsorted = gather(dy, empty(*sorted_shape), routes.row_tokens, routes.row_shares)
-            dx_sorted = hidden.backward(down.backward(dsorted), dx=outputs)  # whose memory is free by now
-            routes.combine(dx_sorted, into, into, weighted=False)
+            dhidden = down.backward(sort(dy, routes.row_shares))
+            if frozen:
+                hidden.replace_input(sort(x))
+                dshares = routes.share_gradients(hidden.values, dhidden, is_sorted=True)
+            else:
+                dshares = routes.share_gradients(outputs, dy, is_sorted=False)
+            scores.backward(routes.backward(dshares, *map(float, dstats[:2])), into)
+            dsorted = empty(tokens * choices, dim) if frozen else outputs  # whose memory is free by now
+            routes.combine(hidden.backward(dhidden, dsorted), into, into, weighted=False)
             return dx, cotangent
 
         return [y, *routes.stats], backward

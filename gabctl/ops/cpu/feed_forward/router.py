@@ -9,7 +9,7 @@ from gabctl.jit import inlined
 from gabctl.ops.arguments import Routing, expert_capacity
 from gabctl.ops.cpu.runtime.autodiff import memory_of, new_output
 from gabctl.ops.cpu.runtime.kernel import Kernel, Task, ceil_div, row_tasks, share
-from gabctl.ops.cpu.simd.pointers import F32, I32, I64, Bytes, F32Array, I32Array, pointer
+from gabctl.ops.cpu.simd.pointers import F32, I32, I64, Bytes, F32Array, FloatArray, Floats, I32Array, pointer
 from gabctl.ops.cpu.simd.processor import LANES
 from gabctl.ops.cpu.simd.vector import exp, lane_sum, load, splat, store, within
 
@@ -29,6 +29,14 @@ class Assignments(NamedTuple):
 @inlined
 def _is_real(routes: Assignments, token: int) -> bool:
     return routes.real[token] != 0 if routes.real else True
+
+
+@inlined
+def _dot(x: Floats, y: Floats, count: int) -> float:
+    sums = splat(0)
+    for i in range(0, count, LANES):
+        sums += load(x, i, count) * load(y, i, count)
+    return lane_sum(sums)
 
 
 @Kernel
@@ -114,30 +122,32 @@ def _measure(task: Task, routes: Assignments, wanted: I64, real_tokens: int, bal
 
 
 @Kernel
-def _route_back(
-    task: Task, routes: Assignments, dy: F32Array, outputs: F32Array, loads: F32, balance: float, z: float
+def _share_gradients(
+    task: Task, routes: Assignments, values: FloatArray, gradient: F32Array, is_sorted: int, dshares: F32Array
 ) -> None:
+    for token in share(task, dshares.rows):
+        for choice in range(dshares.columns):
+            row, factor = routes.sorted_rows[token][choice], routes.shares[token][choice]
+            dot = _dot(gradient[row if is_sorted else token], values[row], values.columns if row >= 0 else 0)
+            dshares[token][choice] = dot / factor if is_sorted and factor else dot
+
+
+@Kernel
+def _route_back(task: Task, routes: Assignments, dshares: F32Array, loads: F32, balance: float, z: float) -> None:
     """Turn the probabilities into the logits' gradient. `balance` and `z` are those losses' weights for one token."""
-    count, choices, dshares = routes.probabilities.columns, routes.experts.columns, pointer(task.scratch, np.float32)
-    for token in share(task, dy.rows):
-        row, shares, expected_load = routes.probabilities[token], routes.shares[token], splat(0)
-        for expert in range(0, count, LANES):
-            expected_load += load(row, expert) * load(loads, expert, count)
-        shift = 2 * z * routes.log_sums[token] - balance * lane_sum(expected_load)
-        mean = np.float32(0)
+    count, choices = routes.probabilities.columns, routes.experts.columns
+    for token in share(task, dshares.rows):
+        row, shares = routes.probabilities[token], routes.shares[token]
+        shift, mean = 2 * z * routes.log_sums[token] - balance * _dot(row, loads, count), np.float32(0)
         for choice in range(choices):
-            dot, output = splat(0), routes.sorted_rows[token][choice]
-            for column in range(0, dy.columns if output >= 0 else 0, LANES):
-                dot += load(dy[token], column, dy.columns) * load(outputs[output], column, dy.columns)
-            dshares[choice] = lane_sum(dot)
-            mean += dshares[choice] * shares[choice]
+            mean += dshares[token][choice] * shares[choice]
         if not routes.normalize:  # the softmax's gradient takes the mean from every expert, not only the chosen
             shift, mean = shift - mean, np.float32(0)
         for expert in range(0, count, LANES):
             gradient = load(row, expert) * (load(loads, expert, count) * balance + shift)
             store(gradient if _is_real(routes, token) else splat(0), row, expert)
         for choice in range(choices):
-            row[routes.experts[token][choice]] += shares[choice] * (dshares[choice] - mean)
+            row[routes.experts[token][choice]] += shares[choice] * (dshares[token][choice] - mean)
 
 
 class Router:
@@ -164,7 +174,8 @@ class Router:
         self.stats: tuple[mx.array, ...] = ()
         self.loads = np.zeros(count, np.float32)
         if routing:
-            self.stats, (balance, z, self.loads) = zip(new_output(), new_output(), new_output(count), strict=True)
+            self.stats = new_output()[0], new_output()[0], new_output(count)[0]
+            balance, z, self.loads = map(np.asarray, self.stats)
             _measure(
                 1, routes=routes, wanted=wanted, real_tokens=self.real_tokens, balance=balance, z=z, loads=self.loads
             )
@@ -173,10 +184,19 @@ class Router:
         """out = addend + the sum of each token's rows, perhaps weighted by their shares."""
         _combine(row_tasks(out), routes=self.routes, rows=rows, weighted=weighted, addend=addend, out=out)
 
-    def backward(self, dy: np.ndarray, outputs: np.ndarray, dbalance: float = 0.0, dz: float = 0.0) -> np.ndarray:
-        """The logits' gradient, from the experts' outputs and the gradients of the mixture and of the two losses."""
-        _route_back(
-            row_tasks(dy), routes=self.routes, dy=dy, outputs=outputs, loads=self.loads, scratch=4 * len(self.loads),
-            balance=dbalance * len(self.loads) / self.real_tokens, z=dz / self.real_tokens,
-        )  # fmt: skip
-        return self.routes.probabilities
+    def share_gradients(self, values: np.ndarray, gradient: np.ndarray, *, is_sorted: bool) -> np.ndarray:
+        """From sorted rows that the mixture's output is linear in, and a gradient.
+
+        That is the output's, if the rows are the experts' outputs. Otherwise it `is_sorted`: it is the rows' own, and
+        has the shares as a factor.
+        """
+        tasks, routes, dshares = row_tasks(gradient), self.routes, np.empty_like(self.routes.shares)
+        _share_gradients(tasks, routes=routes, values=values, gradient=gradient, is_sorted=is_sorted, dshares=dshares)
+        return dshares
+
+    def backward(self, dshares: np.ndarray, dbalance: float = 0.0, dz: float = 0.0) -> np.ndarray:
+        """The logits' gradient, from those of the shares and of the two losses."""
+        balance, z = dbalance * len(self.loads) / self.real_tokens, dz / self.real_tokens
+        logits = self.routes.probabilities
+        _route_back(row_tasks(logits), routes=self.routes, dshares=dshares, loads=self.loads, balance=balance, z=z)
+        return logits

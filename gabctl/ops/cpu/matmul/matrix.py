@@ -7,7 +7,7 @@ import mlx.core as mx
 import numpy as np
 
 from gabctl.jit import inlined
-from gabctl.ops.cpu.simd.pointers import I64, FloatArray, address, item_size
+from gabctl.ops.cpu.simd.pointers import FloatArray, I64Array, address, item_size
 from gabctl.ops.weights import BITS, Quantized, dtype_of, shape_of, to_float32, view
 
 
@@ -23,11 +23,13 @@ class Trained:
         return self.values.shape
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Matrix:
     """One matrix, or several alike: one for each expert."""
 
-    table: np.ndarray  # int64 [matrices, 3]: the addresses of the values, the scales and the biases
+    table: (
+        np.ndarray
+    )  # int64: for each matrix, the address of its values and, if it is quantised, of its scales and biases
     kind: str
     rows: int
     columns: int
@@ -51,7 +53,7 @@ class Matrix:
 class MatrixTable(NamedTuple):
     """What a kernel sees of a `Matrix`."""
 
-    table: I64
+    table: I64Array
     row_bytes: int
     bits: int
     transposed: int
@@ -68,8 +70,8 @@ class Source(NamedTuple):
 
 @inlined
 def source_at(matrices: MatrixTable, index: int) -> Source:
-    entry = matrices.table + 3 * index
-    return Source(entry[0], entry[1], entry[2], matrices.row_bytes)
+    entry, quantised = matrices.table[index], matrices.table.columns > 1
+    return Source(entry[0], entry[1] if quantised else 0, entry[2] if quantised else 0, matrices.row_bytes)
 
 
 @inlined
@@ -103,9 +105,8 @@ def as_matrix(weight: Any) -> Matrix:
     transposed = first.strides[-1] != first.itemsize and first.shape[-1] > 1  # an axis of one may have any stride
     if transposed and first.strides[-2] != first.itemsize and first.shape[-2] > 1:
         raise ValueError("a stored matrix must be row-major or the transpose of that")
-    table = np.zeros((len(first) if first.ndim == 3 else len(parts), 3), np.int64)
-    table[:, : len(arrays[0])] = [[array.ctypes.data for array in part] for part in arrays]
+    table = np.array([[array.ctypes.data for array in part] for part in arrays])
     if first.ndim == 3:
-        table[:, : len(arrays[0])] += np.outer(range(len(first)), [array.strides[0] for array in arrays[0]])
+        table = table + np.arange(len(first))[:, None] * [array.strides[0] for array in arrays[0]]
     rows, columns = parts[0].shape[-2:]
     return Matrix(table, dtype_of(stored), rows, columns, first.strides[-1 if transposed else -2], transposed, stored)

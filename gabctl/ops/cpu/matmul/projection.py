@@ -55,6 +55,12 @@ class Projection:
         """The result, once: the backward pass does not need it, so it is not kept."""
         return self.__dict__.pop("_out")
 
+    def replace_input(self, x: np.ndarray) -> None:
+        """So that a caller who can make x again need not keep it until the backward pass."""
+        self.x = x
+        if self.adapter:
+            self.adapter[0].x = x
+
     def backward(self, dy: np.ndarray, dx: np.ndarray | None = None, *, add: bool = False) -> np.ndarray:
         """Add to the weight's gradient unless it is frozen, and put x's gradient in `dx`, or add it there."""
         dx = empty_like(self.x, np.float32) if dx is None else dx

@@ -22,7 +22,7 @@ STRIP = 3 * LANES  # rows in a strip of the left operand: whole vectors, and who
 FEW_ROWS = 3  # up to this many rows for each matrix, packing it for a tile costs more than it saves
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Tile:
     """All that differs between precisions. Packing and the products ask nothing else."""
 
@@ -48,6 +48,7 @@ def _dot_bf16(code: Code, x: Any, y: Any, sums: Any) -> Any:
 F32_TILE = Tile("f32", np.dtype(np.float32), 1, lambda _, vector: vector, fma)
 BF16_TILE = Tile("bf16", BF16, 2, _narrow_bf16, _dot_bf16)
 TILES = {tile.name: tile for tile in (F32_TILE, BF16_TILE)}
+_BY_DTYPE = {tile.dtype: tile for tile in TILES.values()}
 
 
 def choose_tile(precision: Precision, rows: int, groups: int = 1) -> Tile:
@@ -56,4 +57,4 @@ def choose_tile(precision: Precision, rows: int, groups: int = 1) -> Tile:
 
 
 def tile_of(operand: np.ndarray) -> Tile:
-    return next(tile for tile in TILES.values() if tile.dtype == operand.dtype)
+    return _BY_DTYPE[operand.dtype]

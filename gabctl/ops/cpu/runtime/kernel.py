@@ -5,6 +5,8 @@ the arguments into machine words when a kernel is queued, so a program that is r
 """
 
 from collections.abc import Callable, Iterator
+from operator import attrgetter
+from types import SimpleNamespace
 from typing import Any, NamedTuple, get_args
 
 import numba
@@ -12,8 +14,9 @@ import numpy as np
 from numba import types
 
 from gabctl import jit, threads
-from gabctl.ops.cpu.runtime.program import Arguments, current_program
-from gabctl.ops.cpu.simd.pointers import ArrayType, Bytes
+from gabctl.ops.cpu.runtime import pool
+from gabctl.ops.cpu.runtime.program import current_program
+from gabctl.ops.cpu.simd.pointers import ArrayType, Bytes, Memory
 
 
 class Task(NamedTuple):
@@ -50,24 +53,17 @@ def _numba_type(annotation: Any, dtypes: Iterator[np.dtype]) -> Any:
     return (ArrayType if memory.is_array else types.CPointer)(numba.from_dtype(memory.dtype or next(dtypes)))
 
 
-def _bind(name: str, annotation: Any, value: Any, bound: Arguments) -> None:
-    if annotation is int:
-        bound.words.append(value)
-    elif annotation is float:
-        bound.doubles.append(value)
-    elif isinstance(annotation, type):  # any object with the NamedTuple's fields will do
-        for field, member in annotation.__annotations__.items():
-            _bind(field, member, getattr(value, field), bound)
-    else:
-        dtype, is_array, checked = annotation.__metadata__[0]
-        if dtype is None:
-            bound.dtypes.append(bound.dtypes[-1] if value is None else value.dtype)
-        elif checked and value is not None and value.dtype != dtype:
-            raise TypeError(f"a kernel's `{name}` must be {dtype.__name__}, not {value.dtype}")
-        bound.words.append(0 if value is None else value.ctypes.data)
-        if is_array:
-            rows, columns = (0, 0) if value is None else value.shape
-            bound.words += rows, columns, rows and value.strides[0] // value.itemsize
+def _leaves(path: str, annotation: Any) -> list[tuple[str, Any]]:
+    """A parameter's members by dotted path, one for each value that the machine passes.
+
+    Each comes with int, float or its `Memory`. An array is followed by three Nones: for its rows, columns and stride.
+    """
+    if annotation in (int, float):
+        return [(path, annotation)]
+    if isinstance(annotation, type):
+        return [leaf for name, kind in annotation.__annotations__.items() for leaf in _leaves(f"{path}.{name}", kind)]
+    memory = get_args(annotation)[1]
+    return [(path, memory)] + [(path, None)] * (3 * memory.is_array)
 
 
 class Routine:
@@ -90,11 +86,28 @@ class Routine:
 class Kernel(Routine):
     """A routine `(task, ...)`. Its tasks write to separate memory, so they may run at once and in any order."""
 
+    def __init__(self, function: Callable[..., None]) -> None:
+        super().__init__(function)
+        leaves = [leaf for parameter in self._parameters[1:] for leaf in _leaves(*parameter)]
+        leaves.sort(key=lambda leaf: leaf[1] is float)  # a stage holds the integers and addresses first
+        doubles = sum(kind is float for _, kind in leaves)
+        self._values = attrgetter(*(path for path, _ in leaves))  # so any object with a NamedTuple's fields will do
+        self._memories = [(i, path, *kind) for i, (path, kind) in enumerate(leaves) if isinstance(kind, Memory)]
+        self._format = pool.argument_format(len(leaves) - doubles, doubles)
+
     def __call__(self, tasks: int, *, scratch: int = 0, wait: bool = True, **arguments: Any) -> None:
         """Queue it in the current program. Without `wait` it may overlap the kernel before it."""
         if len(arguments) != len(self._parameters) - 1:
             raise TypeError(f"{self.dispatcher.__name__} takes {[name for name, _ in self._parameters[1:]]}")
-        bound = Arguments(arguments)
-        for name, annotation in self._parameters[1:]:
-            _bind(name, annotation, arguments[name], bound)
-        current_program.get().add(self.address(*bound.dtypes), tasks, bound, scratch, wait)
+        values, dtypes = list(self._values(SimpleNamespace(**arguments))), list[np.dtype]()
+        for index, path, dtype, is_array, checked in self._memories:
+            array = values[index]
+            if dtype is None:  # None stands for an array of the same type as the one before
+                dtypes.append(dtypes[-1] if array is None else array.dtype)
+            elif checked and array is not None and array.dtype != dtype:
+                raise TypeError(f"{self.dispatcher.__name__} takes `{path}` as {dtype.__name__}, not {array.dtype}")
+            values[index] = 0 if array is None else array.ctypes.data
+            if is_array:
+                shape = (0, 0, 0) if array is None else (*array.shape, array.strides[0] // array.itemsize)
+                values[index + 1], values[index + 2], values[index + 3] = shape
+        current_program.get().add(self.address(*dtypes), tasks, self._format.pack(*values), arguments, scratch, wait)

@@ -7,6 +7,7 @@ nothing sleeps, which a decode step of 150 stages in 3 ms needs and OpenMP's or 
 """
 
 import os
+import struct
 import threading
 from typing import Any
 
@@ -22,7 +23,7 @@ from gabctl.ops.cpu.simd.pointers import I64, call_address, pointer
 # A stage is one row of int64: its kernel, its tasks as a range of the program's, and the tasks that it waits for;
 # then the kernel's integers and pointers, then its floats.
 FUNCTION, FIRST, END, AFTER, HEADER = range(5)
-WORDS, DOUBLES = 54, 6
+WORDS, DOUBLES = 46, 6
 STAGE = HEADER + WORDS + DOUBLES
 
 # What the threads share. Counters only grow, from one program to the next, and each has its own cache line.
@@ -30,6 +31,11 @@ _TAKEN, _DONE, _ASLEEP, _LIMIT = 0, 16, 32, 48
 _BASE, _PROGRAM, _SCRATCH, _SCRATCH_SIZE = range(_LIMIT + 1, _LIMIT + 5)
 _SPINS = 2000  # checks before a waiting thread starts offering its core to others
 _PATIENCE = 2000  # offers before an idle thread sleeps: about a millisecond
+
+
+def argument_format(words: int, doubles: int) -> struct.Struct:
+    """How a stage holds so many integers and floats, after its header."""
+    return struct.Struct(f"{words}q{8 * (WORDS - words)}x{doubles}d{8 * (DOUBLES - doubles)}x")
 
 
 @primitive(types.int64)

@@ -1,9 +1,9 @@
 """Queueing kernels as a program, which the thread pool runs without returning to Python."""
 
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -12,41 +12,29 @@ import numpy as np
 from gabctl.ops.cpu.runtime import pool
 
 
-@dataclass
-class Arguments:
-    """A kernel's arguments as the machine passes them."""
-
-    owners: Any  # the Python objects, which keep the memory alive
-    words: list[int] = field(default_factory=list)  # integers and addresses
-    doubles: list[float] = field(default_factory=list)
-    dtypes: list[np.dtype] = field(default_factory=list)  # of the parameters that take either float32 or bf16
-
-
 class Program:
     """Stages that run together, and can run again on whatever their buffers then hold."""
 
     def __init__(self) -> None:
-        self._stages: list[tuple[list[int], Arguments]] = []
+        self._stages = bytearray()
+        self._owners: list[Any] = []  # of the memory that the stages point to
         self._tasks = self._after = self._scratch = 0
 
-    def add(self, function: int, tasks: int, arguments: Arguments, scratch: int, wait: bool) -> None:
+    def add(self, function: int, tasks: int, arguments: bytes, owners: Any, scratch: int, wait: bool) -> None:
         self._after = self._tasks if wait else self._after
-        self._stages.append(([function, self._tasks, self._tasks + tasks, self._after], arguments))
+        self._stages += struct.pack("4q", function, self._tasks, self._tasks + tasks, self._after) + arguments
+        self._owners.append(owners)
         self._tasks += tasks
         self._scratch = max(self._scratch, scratch)
 
     @cached_property
-    def _table(self) -> np.ndarray:
-        table = np.zeros((len(self._stages), pool.STAGE), np.int64)
-        integers, floats = table[:, : -pool.DOUBLES], table[:, -pool.DOUBLES :].view(np.float64)
-        for row, (header, arguments) in enumerate(self._stages):
-            integers[row, : pool.HEADER + len(arguments.words)] = header + arguments.words
-            floats[row, : len(arguments.doubles)] = arguments.doubles
-        return table
+    def _table(self) -> tuple[int, np.ndarray]:
+        table = np.frombuffer(self._stages, np.int64)  # which also keeps the bytes from moving
+        return table.ctypes.data, table
 
     def run(self) -> None:
         if self._tasks:
-            pool.run(self._table.ctypes.data, self._tasks, self._scratch)
+            pool.run(self._table[0], self._tasks, self._scratch)
 
 
 current_program: ContextVar[Program] = ContextVar("program")
