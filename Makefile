@@ -1,6 +1,6 @@
 # Each target makes .venv by itself and installs only what it needs.
 
-PYTHON ?= $(shell command -v python3.11 || echo python3)
+PYTHON ?= $(shell command -v python3.15 || echo python3)
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
@@ -37,7 +37,7 @@ bench: $(VENV)/.has-bench ## Time gabctl beside its peers; ARGS picks rows. Need
 	$(BIN)/python -m benchmarks $(ARGS)
 
 $(BIN)/pip:
-	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("gabctl needs Python 3.11 or newer: make PYTHON=...")'
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 15) or sys.exit("gabctl needs Python 3.15 or newer: make PYTHON=...")'
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.has-gabctl: pyproject.toml | $(BIN)/pip

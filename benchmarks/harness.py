@@ -15,14 +15,14 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 CACHE = Path(os.environ.get("GABCTL_BENCH_CACHE") or Path(__file__).parent.parent / "build" / "bench")
 GABCTL = (sys.executable, "-m", "gabctl")
 
 # One round's result: a value for each of the row's figures, with None for one that this contender does not have.
-Sample: TypeAlias = float | tuple[float | None, ...]
-Measure: TypeAlias = Callable[[], Sample]
+type Sample = float | tuple[float | None, ...]
+type Measure = Callable[[], Sample]
 
 
 @dataclass(frozen=True)

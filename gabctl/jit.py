@@ -18,7 +18,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import llvmlite
 import numba
@@ -32,7 +32,6 @@ from gabctl.files import write_whole
 
 log = logging.getLogger(__name__)
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 _SOURCES = Path(__file__).parent.parent
 _IMPORT = re.compile(r"^from (gabctl[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
 _DIGEST_BYTES = hashlib.sha256().digest_size
@@ -129,7 +128,7 @@ def compiled(function: Callable[..., Any] | None = None, **options: Any) -> Any:
     return dispatcher
 
 
-def inlined(function: _Function) -> _Function:
+def inlined[Function: Callable[..., Any]](function: Function) -> Function:
     """A helper that is compiled into each compiled function that calls it. Python can still call it too."""
     return register_jitable(error_model="numpy", forceinline=True)(function)
 

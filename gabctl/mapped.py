@@ -27,7 +27,7 @@ _MAP_FIXED = 0x10  # on Linux and macOS
 _libc = ctypes.CDLL(None)
 _libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64
 _libc.signal.argtypes = ctypes.c_int, ctypes.c_void_p
-_open_maps: "weakref.WeakValueDictionary[int, MappedFile]" = weakref.WeakValueDictionary()  # by their address
+_open_maps: weakref.WeakValueDictionary[int, MappedFile] = weakref.WeakValueDictionary()  # by their address
 
 
 class MappedFile(mmap.mmap):

@@ -82,11 +82,11 @@ def real_model():
     """Give the folder of a model from the Hub. The tests that use it run only with GABCTL_TEST_HUB=1."""
     if os.environ.get("GABCTL_TEST_HUB") != "1":
         pytest.skip("downloads a model: set GABCTL_TEST_HUB=1")
-    script = "import sys, huggingface_hub as h; print(h.snapshot_download(sys.argv[1], allow_patterns=sys.argv[2:]))"
+    script = "import sys; from gabctl.formats import find_model; print(find_model(sys.argv[1]).parent)"
 
     @cache
     def fetch(name):
-        program = [sys.executable, "-c", script, name, "*.json", "*.jinja", "*.safetensors", "*.txt", "README.md"]
+        program = [sys.executable, "-c", script, name]
         return Path(subprocess.check_output(program, env=_OUTER_ENVIRONMENT, text=True).strip())
 
     return fetch

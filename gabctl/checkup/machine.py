@@ -10,6 +10,7 @@ import mlx.core as mx
 
 from gabctl import __version__, ops, threads
 from gabctl.installing import pip_command
+lazy from gabctl import jit  # Numba is slow to import, and a GPU run does not need it
 
 # The ones that the kernels use where they find them, by LLVM's names.
 _INSTRUCTION_SETS = ("avx2", "fma", "avx512f", "avx512vnni", "avx512bf16", "avxvnni", "neon", "dotprod", "bf16")
@@ -22,8 +23,6 @@ def processor_name() -> str:
 
 
 def describe_machine() -> dict[str, Any]:
-    from gabctl import jit  # Numba is slow to import, and a GPU run does not need it
-
     device = mx.device_info()
     features = jit.target()[2].split(",")
     return {

@@ -53,7 +53,7 @@ def sample() -> tuple[ModelConfig, dict[str, np.ndarray], np.ndarray]:
     weights[f"{block}.self_attn.o_proj.weight"][:experts] = 0
     weights[f"{block}.post_attention_layernorm.weight"][:experts] = 1
     weights[f"{block}.mlp.router.weight"] = np.eye(experts, _CONFIG.dim, dtype=np.float32)
-    return _CONFIG, weights, random.randint(0, _CONFIG.vocab, (_ROWS, _CONFIG.context + 1), np.int32)
+    return _CONFIG, weights, random.randint(0, _CONFIG.vocab, (_ROWS, _CONFIG.context + 1)).astype(np.int32)
 
 
 @contextmanager

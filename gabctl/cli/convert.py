@@ -7,6 +7,7 @@ import typer
 
 from gabctl.cli import output
 from gabctl.cli.options import DtypeOption, ForceFlag, JsonFlag, QuietFlag, ThreadsOption
+lazy from gabctl import formats
 
 EXAMPLES = {
     "convert": "gabctl convert gab1b.weights model.safetensors\n"
@@ -44,8 +45,6 @@ def convert(
     threads: ThreadsOption = None,
 ) -> None:
     """Convert a model between flat weights, safetensors and a Transformers folder."""
-    from gabctl import formats
-
     target = formats.output_format(destination, to)
     vocabulary_file = None if vocabulary is None else formats.vocabulary_source(vocabulary, output.progress)
     file = formats.open_model_file(

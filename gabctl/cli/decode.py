@@ -7,6 +7,8 @@ import typer
 from gabctl.cli import output
 from gabctl.cli.options import JsonFlag, QuietFlag
 from gabctl.cli.options.corpus import VocabularyOption, open_input
+lazy from gabctl.formats import find_vocabulary
+lazy from gabctl.tokenizer.streams import decode_stream
 
 EXAMPLES = {"decode": "gabctl encode notes.txt -v vocab.json | gabctl decode -v vocab.json"}
 
@@ -20,9 +22,6 @@ def decode(
     quiet: QuietFlag = False,
 ) -> None:
     """Turn ids back into text, byte for byte."""
-    from gabctl.formats import find_vocabulary
-    from gabctl.tokenizer.streams import decode_stream
-
     vocabulary = find_vocabulary(vocab, output.progress)
     with open_input(file) as (stream, name):
         chunks = decode_stream(vocabulary, stream, name)

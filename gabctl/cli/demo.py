@@ -16,6 +16,8 @@ import typer
 from gabctl.cli import output
 from gabctl.cli.options import DeviceOption, JsonFlag, QuietFlag, ThreadsOption
 from gabctl.errors import GabError
+lazy from gabctl import ops
+lazy from gabctl.demo import examples, write_inputs
 
 EXAMPLES = {"demo": "gabctl demo"}
 
@@ -118,11 +120,7 @@ def demo(
 
     It runs the same commands that you would run on your own text, shows each one, and needs no network.
     """
-    from gabctl.demo import examples, write_inputs
-
     if device == "gpu":  # the first three steps would otherwise run before a missing GPU shows
-        from gabctl import ops
-
         ops.use_device(device)
     began = time.monotonic()
     write_inputs(folder, force=force)

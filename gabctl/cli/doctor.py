@@ -5,6 +5,7 @@ from dataclasses import asdict
 from gabctl.cli import output
 from gabctl.cli.options import DeviceOption, JsonFlag, QuietFlag, ThreadsOption
 from gabctl.errors import GabError
+lazy from gabctl import checkup, ops
 
 EXAMPLES = {"doctor": "gabctl doctor"}
 
@@ -17,8 +18,6 @@ def doctor(
     A small mixture of experts is trained and decoded there and compared with a reference on the CPU. The exit status
     is 1 if they differ.
     """
-    from gabctl import checkup, ops
-
     if advice := checkup.gpu_advice():
         output.warn(advice)
     ops.use_device(device)

@@ -2,28 +2,27 @@ import sys
 from collections.abc import Iterable
 from itertools import cycle
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
+lazy import msgspec
+lazy import numpy as np
+lazy from rich.text import Text
 
 from gabctl.cli import output
 from gabctl.cli.options import JsonFlag, QuietFlag
 from gabctl.cli.options.corpus import VocabularyOption, open_input
 from gabctl.errors import InputError
-
-if TYPE_CHECKING:
-    import numpy as np
-
-    from gabctl.tokenizer import Vocabulary
+lazy from gabctl.formats import find_vocabulary
+lazy from gabctl.tokenizer import Vocabulary
+lazy from gabctl.tokenizer.streams import encode_stream
 
 EXAMPLES = {"encode": 'gabctl encode -v vocab.json --text "Hello, world" --show'}
 
 _COLOURS = "black on cyan", "black on yellow", "black on green", "black on magenta"
 
 
-def _print_ids(chunks: Iterable["np.ndarray"], as_json: bool) -> None:
-    import msgspec
-
+def _print_ids(chunks: Iterable[np.ndarray], as_json: bool) -> None:
     opening, separator, closing = (b'{"ids": [', b", ", b"]}\n") if as_json else (b"", b" ", b"\n")
     started = False
     for ids in filter(len, chunks):
@@ -33,15 +32,13 @@ def _print_ids(chunks: Iterable["np.ndarray"], as_json: bool) -> None:
     sys.stdout.buffer.write(closing if started else opening + closing)
 
 
-def _print_tokens(chunks: Iterable["np.ndarray"], vocabulary: "Vocabulary") -> None:
+def _print_tokens(chunks: Iterable[np.ndarray], vocabulary: Vocabulary) -> None:
     """Tokens in alternating colours, or between bars where there is no colour."""
     coloured = output.takes_colour(sys.stdout)
     colours = cycle(_COLOURS)
     for ids in chunks:
         tokens = [output.inert(vocabulary.tokens[number].decode(errors="backslashreplace")) for number in ids.tolist()]
         if coloured:
-            from rich.text import Text
-
             marked = (token.replace("\n", "↵\n") for token in tokens)
             output.console().print(Text.assemble(*zip(marked, colours, strict=False)), end="")
         else:
@@ -59,9 +56,6 @@ def encode(
     quiet: QuietFlag = False,
 ) -> None:
     """Print the ids of a text, which is taken exactly as it is."""
-    from gabctl.formats import find_vocabulary
-    from gabctl.tokenizer.streams import encode_stream
-
     if file and text is not None:
         raise InputError("there is both a file and --text to encode. Give one of them.")
     if file and str(file) != "-" and not file.exists():

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterable
 from contextlib import nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
@@ -17,12 +17,14 @@ from gabctl.cli.options.sampling import ParallelOption, SystemOption, ThinkFlag,
 from gabctl.cli.streaming import ReplyPrinter, dimmed
 from gabctl.errors import InputError
 from gabctl.infer.settings import PARALLEL, settings_for
-
-if TYPE_CHECKING:
-    from gabctl.data import Reading
-    from gabctl.infer.engine import Engine
-    from gabctl.infer.reply import Reply
-    from gabctl.tokenizer import Chat
+lazy from gabctl import ops
+lazy from gabctl.data import Reading
+lazy from gabctl.infer.engine import Engine
+lazy from gabctl.infer.one_shot import continuations, last_question, replies_to
+lazy from gabctl.infer.prompts import decode_text, read_prompts
+lazy from gabctl.infer.question_files import answered, chat_of, read_questions
+lazy from gabctl.infer.reply import Reply
+lazy from gabctl.tokenizer import Chat
 
 EXAMPLES = {
     "generate": 'gabctl generate "Once upon a time" -m runs/mini --max-tokens 100\n'
@@ -49,7 +51,7 @@ def generate(
     think: ThinkFlag = None,
     *,
     sampling: dict[str, Any],
-    reading: "Reading",
+    reading: Reading,
     parallel: ParallelOption = PARALLEL,
     dtype: DtypeOption = None,
     device: DeviceOption = "auto",
@@ -61,12 +63,6 @@ def generate(
 
     Past the model's context, a continuation goes on from the latest text.
     """
-    from gabctl import ops
-    from gabctl.infer.engine import Engine
-    from gabctl.infer.one_shot import continuations, last_question, replies_to
-    from gabctl.infer.prompts import decode_text, read_prompts
-    from gabctl.infer.question_files import chat_of, read_questions
-
     if prompts and prompt is not None:
         raise InputError("there is both a PROMPT and --prompts. Give one of them.")
     if not chat and (system or think or "think_budget" in sampling or reading != type(reading)()):
@@ -97,9 +93,7 @@ def generate(
         _stream(engine, next(replies), lead="" if chat else texts[0], traces=not quiet)
 
 
-def _print_results(replies: Iterable["Reply"], texts: list[str], chats: list["Chat"], *, with_prompt: bool) -> None:
-    from gabctl.infer.question_files import answered
-
+def _print_results(replies: Iterable[Reply], texts: list[str], chats: list[Chat], *, with_prompt: bool) -> None:
     unfit = 0
     # On a terminal the results are the progress, and a bar would be drawn through them.
     bar = nullcontext(None) if sys.stdout.isatty() else output.progress("Generating", len(texts), "prompts")
@@ -119,7 +113,7 @@ def _print_results(replies: Iterable["Reply"], texts: list[str], chats: list["Ch
         )
 
 
-def _stream(engine: "Engine", reply: "Reply", *, lead: str, traces: bool) -> None:
+def _stream(engine: Engine, reply: Reply, *, lead: str, traces: bool) -> None:
     printer, lead = ReplyPrinter(reply, traces=traces), output.inert(lead) if sys.stdout.isatty() else ""
     for _ in engine.stream(reply):
         if lead:  # only now, so that no message about loading lands inside the text

@@ -10,6 +10,10 @@ from gabctl.cli.options import JsonFlag, QuietFlag
 from gabctl.cli.options.model import choose_model
 from gabctl.errors import InputError
 from gabctl.runs.folder import Run
+lazy from gabctl import data, formats
+lazy from gabctl.data import describe_vocabulary
+lazy from gabctl.formats import MODEL_SUFFIXES
+lazy from gabctl.tokenizer import read_vocabulary
 
 EXAMPLES = {"inspect": "gabctl inspect gab1b.weights\ngabctl inspect data/chat --json"}
 
@@ -47,8 +51,6 @@ def _model_lines(model: dict[str, Any]) -> dict[str, Any]:
 
 
 def _inspect_run(run: Run, as_json: bool) -> None:
-    from gabctl import formats
-
     path = run.model_file()
     model = formats.describe_model(formats.open_model_file(path)) if path else {}
     latest = run.metrics.latest()
@@ -70,10 +72,6 @@ def _inspect_run(run: Run, as_json: bool) -> None:
 
 
 def _inspect_vocabulary(path: Path, as_json: bool) -> None:
-    from gabctl.data import describe_vocabulary
-    from gabctl.formats import MODEL_SUFFIXES
-    from gabctl.tokenizer import read_vocabulary
-
     try:
         vocabulary = read_vocabulary(path)
     except InputError:
@@ -95,8 +93,6 @@ def inspect(
     quiet: QuietFlag = False,
 ) -> None:
     """Describe a model, vocabulary, shard folder or run."""
-    from gabctl import data, formats
-
     if path and Run(Path(path)).exists():
         _inspect_run(Run(Path(path)), as_json)
     elif path and data.is_shard_folder(Path(path)):

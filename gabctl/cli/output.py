@@ -11,12 +11,13 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import Any, TextIO
+lazy import ctypes
+
+lazy from rich.console import Console
+lazy from rich.progress import BarColumn, Progress, TextColumn
 
 from gabctl.errors import address_space_advice
-
-if TYPE_CHECKING:
-    from rich.console import Console
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _PLAIN_PROGRESS_SECONDS = 20
@@ -34,8 +35,6 @@ class _Messages(logging.Handler):
 @cache  # which also keeps the handler alive
 def _explain_crashes(advice: str) -> object:
     """Arrow and LLVM abort or crash when they get no memory. Only a native handler can then say so."""
-    import ctypes
-
     message = f"error: a library crashed, most likely out of memory: {advice}\n".encode()
 
     @ctypes.CFUNCTYPE(None, ctypes.c_int)
@@ -65,10 +64,8 @@ def set_quiet(quiet: bool) -> bool:
 
 
 @cache
-def console(*, stderr: bool = False) -> "Console":
+def console(*, stderr: bool = False) -> Console:
     """A Rich console that never reads markup out of the text that it is given."""
-    from rich.console import Console
-
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
@@ -153,8 +150,6 @@ def progress(title: str, total: float | None, unit: str, *, done: float = 0) -> 
     done_before = done
     bar = None
     if sys.stderr.isatty() and not _quiet:
-        from rich.progress import BarColumn, Progress, TextColumn
-
         columns = TextColumn("{task.description}", markup=False), BarColumn(20)
         state = TextColumn("{task.fields[state]}", markup=False)
         bar = Progress(*columns, state, console=console(stderr=True), transient=True, redirect_stdout=False)

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 from typing import Annotated, Any
+lazy from importlib.util import find_spec
 
 import typer
 
@@ -11,6 +12,10 @@ from gabctl.cli.options.model import open_model
 from gabctl.cli.options.sampling import ParallelOption, ThinkFlag, sampling_flags
 from gabctl.errors import InputError
 from gabctl.infer.settings import PARALLEL, settings_for
+lazy from gabctl import ops
+lazy from gabctl.installing import extra_command
+lazy from gabctl.serve.running import listen, serve_forever
+lazy from gabctl.serve.service import Service
 
 EXAMPLES = {
     "serve": "gabctl serve -m runs/chat --think\nGABCTL_API_KEY=SECRET gabctl serve -m runs/chat --host 0.0.0.0"
@@ -45,16 +50,8 @@ def serve(
 
     The sampling flags set the defaults for what a request leaves out.
     """
-    from importlib.util import find_spec
-
-    from gabctl import ops
-    from gabctl.installing import extra_command
-
     if not (find_spec("fastapi") and find_spec("uvicorn")):
         raise InputError(f"serve needs FastAPI and uvicorn. Install them with: {extra_command('serve')}")
-    from gabctl.serve.running import listen, serve_forever
-    from gabctl.serve.service import Service
-
     with listen(host, port, api_key) as listener:
         ops.use_device(device)
         loaded = open_model(model, dtype)

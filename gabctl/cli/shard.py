@@ -1,6 +1,6 @@
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 import typer
 
@@ -8,9 +8,11 @@ from gabctl.cli import output
 from gabctl.cli.options import ForceFlag, JsonFlag, QuietFlag, ThreadsOption
 from gabctl.cli.options.corpus import InputsArgument, VocabularyOption, corpus_flags
 from gabctl.errors import InputError
-
-if TYPE_CHECKING:
-    from gabctl.data import Reading
+lazy from gabctl.data import Reading
+lazy from gabctl.data.corpus.inputs import find_inputs
+lazy from gabctl.data.shards.plan import ShardPlan
+lazy from gabctl.data.shards.prepare import update_shards
+lazy from gabctl.formats import find_vocabulary
 
 EXAMPLES = {
     "shard": "gabctl shard corpus/ -v vocab.json -o data/pretrain\n"
@@ -38,7 +40,7 @@ def shard(
         list[str] | None, typer.Option(metavar="INPUT", help="Hold this out, in place of a share. May be repeated.")
     ] = None,
     *,
-    reading: "Reading",
+    reading: Reading,
     force: ForceFlag = False,
     if_changed: IfChangedFlag = False,
     as_json: JsonFlag = False,
@@ -49,11 +51,6 @@ def shard(
 
     Run it again to resume. If the inputs and settings have not changed, it has nothing to do.
     """
-    from gabctl.data.corpus.inputs import find_inputs
-    from gabctl.data.shards.plan import ShardPlan
-    from gabctl.data.shards.prepare import update_shards
-    from gabctl.formats import find_vocabulary
-
     if val and val_fraction is not None:
         raise InputError("--val and --val-fraction both choose the held-out split. Give one of them.")
     if val_fraction is not None and not 0 <= val_fraction < 1:

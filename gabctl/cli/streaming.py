@@ -2,12 +2,10 @@
 
 import sys
 import time
-from typing import TYPE_CHECKING, TextIO
+from typing import TextIO
 
 from gabctl.cli import output
-
-if TYPE_CHECKING:
-    from gabctl.infer.reply import Reply
+lazy from gabctl.infer.reply import Reply
 
 _FRAME_SECONDS = 0.03  # each write wakes the terminal, which takes a core from the model
 
@@ -22,7 +20,7 @@ class ReplyPrinter:
     So on a terminal a trace streams and such an answer is left out, and in a pipe a trace waits until it is closed.
     """
 
-    def __init__(self, reply: "Reply", *, traces: bool = True) -> None:
+    def __init__(self, reply: Reply, *, traces: bool = True) -> None:
         self._reply, self._traces = reply, traces
         self._live = traces and sys.stdout.isatty() and sys.stderr.isatty()
         self._shown = 0  # pieces

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -11,12 +11,20 @@ from gabctl.cli import output
 from gabctl.cli.options import DeviceOption, JsonFlag, QuietFlag, ThreadsOption
 from gabctl.cli.options.corpus import corpus_flags
 from gabctl.errors import InputError
-
-if TYPE_CHECKING:
-    from gabctl.data import Reading
-    from gabctl.train.job import Request
-    from gabctl.train.loop import Outcome
-    from gabctl.train.session import Session
+lazy from gabctl import checkup, ops
+lazy from gabctl.cli.options.model import choose_model
+lazy from gabctl.data import Reading
+lazy from gabctl.model import count_parameters
+lazy from gabctl.runs.folder import Run, default_folder
+lazy from gabctl.train import budget
+lazy from gabctl.train.datasets import Sharding
+lazy from gabctl.train.fitting import Workers
+lazy from gabctl.train.job import Request, resolve
+lazy from gabctl.train.loop import Outcome
+lazy from gabctl.train.recipe import toml_value
+lazy from gabctl.train.recipe.schema import READING_KEYS
+lazy from gabctl.train.schedule import last_peak_step, learning_rate, warmup_steps
+lazy from gabctl.train.session import Session, Sitting, open_session
 
 EXAMPLES = {
     "pretrain": "gabctl pretrain mini --data data/pretrain --set train.steps=600\n"
@@ -65,12 +73,8 @@ WorkersOption = Annotated[
 ]
 
 
-def _flags_as_changes(start: str | None, data: list[str], reading: "Reading") -> list[str]:
+def _flags_as_changes(start: str | None, data: list[str], reading: Reading) -> list[str]:
     """As `--set` takes them, so that the run's recipe records them."""
-    from gabctl.cli.options.model import choose_model
-    from gabctl.train.recipe import toml_value
-    from gabctl.train.recipe.schema import READING_KEYS
-
     if "" in data:
         raise InputError("the data's name is empty. Name shards or files, or leave --data out.")
     keys: dict[str, Any] = {"data.path": data[0]} if len(data) == 1 else {"data.files": data}
@@ -79,15 +83,7 @@ def _flags_as_changes(start: str | None, data: list[str], reading: "Reading") ->
     return [f"{key}={toml_value(value)}" for key, value in keys.items() if value]
 
 
-def _show_plan(request: "Request", folder: Path, workers: int, as_json: bool) -> None:
-    from gabctl.model import count_parameters
-    from gabctl.runs.folder import Run
-    from gabctl.train import budget
-    from gabctl.train.datasets import Sharding
-    from gabctl.train.fitting import Workers
-    from gabctl.train.job import resolve
-    from gabctl.train.schedule import last_peak_step, learning_rate, warmup_steps
-
+def _show_plan(request: Request, folder: Path, workers: int, as_json: bool) -> None:
     job = resolve(request, None, Workers(workers, workers), Sharding(progress=output.progress), dry=True)
     settings, optimizer, needs = job.recipe.train, job.recipe.optimizer, budget.estimate(job.parameters)
     plan: dict[str, Any] = {
@@ -125,7 +121,7 @@ def _show_plan(request: "Request", folder: Path, workers: int, as_json: bool) ->
             output.warn(shortfall)
 
 
-def _train(session: "Session") -> "Outcome":
+def _train(session: Session) -> Outcome:
     if not session.leads:
         return session.train(lambda metrics: None)
     job, held_out = session.job, ""
@@ -157,17 +153,12 @@ def _command(kind: Literal["pretrain", "finetune"], summary: str) -> Callable[..
         extend: ExtendFlag = False,
         workers: WorkersOption = 1,
         *,
-        reading: "Reading",
+        reading: Reading,
         device: DeviceOption = "auto",
         threads: ThreadsOption = None,
         as_json: JsonFlag = False,
         quiet: QuietFlag = False,
     ) -> None:
-        from gabctl import checkup, ops
-        from gabctl.runs.folder import default_folder
-        from gabctl.train.job import Request
-        from gabctl.train.session import Sitting, open_session
-
         if restart and extend:
             raise InputError("--restart starts again and --extend goes on. Pass one of them.")
         ops.use_device(device)

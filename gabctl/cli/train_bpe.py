@@ -2,7 +2,7 @@ import re
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -12,9 +12,13 @@ from gabctl.cli.options.corpus import InputsArgument, corpus_flags
 from gabctl.cli.shard import IfChangedFlag
 from gabctl.errors import InputError
 from gabctl.files import check_output, write_whole
-
-if TYPE_CHECKING:
-    from gabctl.data import Reading
+lazy from gabctl.data import Reading
+lazy from gabctl.data.corpus.inputs import find_inputs
+lazy from gabctl.data.corpus.piece_counts import Sample, count_pieces, learn_characters
+lazy from gabctl.data.corpus.pipeline import Corpus
+lazy from gabctl.data.corpus.sources import rereadable, stored_bytes
+lazy from gabctl.tokenizer import Vocabulary, read_vocabulary
+lazy from gabctl.tokenizer.gab import training
 
 EXAMPLES = {"train-bpe": "gabctl train-bpe corpus/ -o vocab.json --vocab-size 20000"}
 
@@ -31,8 +35,6 @@ def _parse_size(text: str) -> int:
 
 def _earlier_vocabulary(path: Path) -> str | None:
     """The fingerprint of the vocabulary in this file, if it holds one."""
-    from gabctl.tokenizer import read_vocabulary
-
     with suppress(InputError, OSError):
         return read_vocabulary(path).fingerprint if path.is_file() else None
     return None
@@ -60,7 +62,7 @@ def train_bpe(
         bool, typer.Option("--chat", help="Read conversations, even from records that also have a text field.")
     ] = False,
     *,
-    reading: "Reading",
+    reading: Reading,
     force: ForceFlag = False,
     if_changed: IfChangedFlag = False,
     as_json: JsonFlag = False,
@@ -71,13 +73,6 @@ def train_bpe(
 
     If the output already holds the very vocabulary that they give, it is left as it is.
     """
-    from gabctl.data.corpus.inputs import find_inputs
-    from gabctl.data.corpus.piece_counts import Sample, count_pieces, learn_characters
-    from gabctl.data.corpus.pipeline import Corpus
-    from gabctl.data.corpus.sources import rereadable, stored_bytes
-    from gabctl.tokenizer import Vocabulary
-    from gabctl.tokenizer.gab import training
-
     if chars and reserve:
         raise InputError("a character vocabulary has no markers. Leave out --reserve or --chars.")
     start = training.reserve(reserve or ())

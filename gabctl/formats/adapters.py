@@ -8,7 +8,6 @@ import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeAlias
 
 import numpy as np
 
@@ -22,7 +21,7 @@ from gabctl.formats.safetensors.tensor_file import write_tensors
 from gabctl.mapped import guard
 from gabctl.model import ModelConfig, tensors
 
-Adapters: TypeAlias = Mapping[str, np.ndarray]
+type Adapters = Mapping[str, np.ndarray]
 
 
 def fingerprint(model: StoredModel) -> str:
@@ -60,7 +59,7 @@ def write_merged(path: Path, base: StoredModel, adapters: Adapters) -> None:
     write_safetensors(path, base, "f32", adjust=lambda name, weight: _merged(name, weight, by_expert))
 
 
-def adapted_weights(frozen: Mapping[str, ops.Weight], adapters: ops.Tree) -> dict[str, ops.Weight]:
+def adapted_weights(frozen: Mapping[str, ops.Weight], adapters: Mapping[str, ops.Weight]) -> dict[str, ops.Weight]:
     """A model's weights with the adapters on them, unmerged."""
     weights = {name: adapters.get(name, weight) for name, weight in frozen.items()}
     for name in weights:

@@ -113,7 +113,7 @@ def _bias_score(path: Path, config: ModelConfig, router: RouterPlace) -> float:
 
 
 def _find_router(path: Path, config: ModelConfig) -> RouterPlace:
-    before, after = (_bias_score(path, config, place) for place in get_args(RouterPlace))
+    before, after = (_bias_score(path, config, place) for place in get_args(RouterPlace.__value__))
     evidence = f"its bias slots score {before:.1f} with the router before the experts and {after:.1f} with it after"
     if max(before, after) > max(_LEAST_BIAS_SCORE, _LEAST_LEAD * min(before, after)):
         place: RouterPlace = "before" if before > after else "after"

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
@@ -10,7 +10,6 @@ from gabctl.errors import InputError
 from gabctl.formats.memory_maps import refuse_stand_in
 
 _MAX_JSON_BYTES = 100_000_000
-_Parsed = TypeVar("_Parsed")
 
 
 def parse_json(text: str | bytes, source: str | Path) -> dict[str, Any]:
@@ -32,7 +31,7 @@ def read_json(path: Path) -> dict[str, Any]:
     return parse_json(text, path)
 
 
-def checked(fields: object, kind: type[_Parsed], source: str | Path) -> _Parsed:
+def checked[Parsed](fields: object, kind: type[Parsed], source: str | Path) -> Parsed:
     try:
         return msgspec.convert(fields, kind, strict=False)
     except msgspec.ValidationError as error:

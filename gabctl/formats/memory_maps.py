@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import BinaryIO, TypeAlias
+from typing import BinaryIO
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from gabctl.errors import InputError
 from gabctl.mapped import MappedFile, map_behind
 
 # `progress(title, total, unit)` opens a report and yields the function that advances it.
-ProgressBar: TypeAlias = Callable[[str, int, str], AbstractContextManager[Callable[[int], None]]]
+type ProgressBar = Callable[[str, int, str], AbstractContextManager[Callable[[int], None]]]
 
 _STRIP = 16  # columns of float32 in a cache line
 _MAPPED_AT_ONCE = 2 << 20  # touching one byte can map the whole huge page around it

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Literal, TypeAlias
+from typing import Annotated, Literal
 
 import msgspec
 import numpy as np
@@ -16,7 +16,7 @@ from gabctl.model import ModelConfig, tensors
 from gabctl.model.tensors import EMBEDDING
 from gabctl.tokenizer import Vocabulary
 
-RouterPlace: TypeAlias = Literal["before", "after"]
+type RouterPlace = Literal["before", "after"]
 
 
 class Provenance(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -91,7 +91,7 @@ class Heads:
         return whole
 
 
-Pieces: TypeAlias = dict[str, ops.Stored | Heads]
+type Pieces = dict[str, ops.Stored | Heads]
 
 
 @dataclass(frozen=True)

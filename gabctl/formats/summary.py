@@ -46,7 +46,7 @@ def describe_model(file: ModelFile) -> dict[str, Any]:
         "cache_bytes": cache_bytes(config, file.dtype),
         "memory_bytes": weight_bytes(config, file.dtype) + cache_bytes(config, file.dtype),
         "memory_bytes_by_dtype": {
-            dtype: weight_bytes(config, dtype) + cache_bytes(config, dtype) for dtype in get_args(ops.Dtype)
+            dtype: weight_bytes(config, dtype) + cache_bytes(config, dtype) for dtype in get_args(ops.Dtype.__value__)
         },
         **{name: provenance.scores.get(name) for name in ("step", "tokens", "val_loss")},
     }

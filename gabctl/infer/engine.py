@@ -69,7 +69,7 @@ class Engine:
             self._ahead = self._draw(step.replies, self.transformer.extend(caches, step.ids, [1] * len(caches)))
         self._collect(step)
 
-    def stream(self, reply: Reply) -> Generator[list[Piece], None, None]:
+    def stream(self, reply: Reply) -> Generator[list[Piece]]:
         """Run one reply, yielding the new pieces after every step. Closing the iterator cancels it."""
         self.start(reply)
         shown = 0

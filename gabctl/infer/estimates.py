@@ -27,7 +27,7 @@ class Ratio:
     def estimate(self) -> Estimate:
         return Estimate(self.value, self._error(self._influences()))
 
-    def minus(self, other: "Ratio") -> Estimate:
+    def minus(self, other: Ratio) -> Estimate:
         """The difference on the same units. What makes a unit hard for both cancels, so its error is far smaller."""
         return Estimate(self.value - other.value, self._error(self._influences() - other._influences()))
 

@@ -3,25 +3,21 @@
 import datetime
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from gabctl.infer.prompts import read_prompts
 from gabctl.infer.reply import Reply
 from gabctl.tokenizer import Chat, Message
 from gabctl.tokenizer.messages import write_trace
-
-if TYPE_CHECKING:
-    from gabctl.data import Reading
+lazy from gabctl.data import Reading, read_conversations
 
 
 def chat_of(question: str, system: str = "") -> Chat:
     return _ready(Chat([Message("user", question)]), system)
 
 
-def read_questions(path: Path, reading: "Reading", system: str = "") -> list[Chat]:
+def read_questions(path: Path, reading: Reading, system: str = "") -> list[Chat]:
     """A question on each line of a text file, or the records of any other corpus, less a reply that ends them."""
-    from gabctl.data import read_conversations
-
     if path.suffix.lower() in ("", ".txt", ".text", ".md") and not path.is_dir():
         return [chat_of(line, system) for line in read_prompts(path)]
     return [_ready(chat, system) for chat in read_conversations([path], replace(reading, replies=False))]
@@ -40,7 +36,7 @@ def _ready(chat: Chat, system: str) -> Chat:
 def answered(chat: Chat, reply: Reply) -> dict[str, Any]:
     """Training on a reply that was cut off would teach stopping in mid-sentence, so it is labelled as bad."""
     messages = [*chat.messages, Message("assistant", reply.text, reply.thinking)]
-    record = {"thinking": reply.thinking, "messages": [_written(message) for message in messages]}
+    record: dict[str, Any] = {"thinking": reply.thinking, "messages": [_written(message) for message in messages]}
     record |= {"tools": chat.tools} if chat.tools else {}
     return record if reply.finish == "stop" and reply.text.strip() else record | {"label": False}
 

@@ -30,7 +30,7 @@ class Score(NamedTuple):
     loss: Ratio
     bits_per_byte: Ratio
 
-    def charged(self, lacking: Counter[str]) -> "Score":
+    def charged(self, lacking: Counter[str]) -> Score:
         """With the cost of spelling out the characters that the vocabulary lacks, at 8 bits a byte."""
         size = sum(len(character.encode()) * count for character, count in lacking.items())
         tokens = self.loss.counts

@@ -3,12 +3,10 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from gabctl.errors import InputError
-
-if TYPE_CHECKING:
-    from gabctl.formats import LoadedModel
+lazy from gabctl.formats import LoadedModel
 
 PARALLEL = 16  # replies that run together, unless the user says otherwise
 ROOMY_REPLY = 1024  # tokens: models with a long context are tuned to write longer answers than Gab
@@ -70,7 +68,7 @@ class Settings:
 DEFAULTS = Settings()
 
 
-def settings_for(model: "LoadedModel", chosen: Mapping[str, Any], *, chat: bool = False) -> Settings:
+def settings_for(model: LoadedModel, chosen: Mapping[str, Any], *, chat: bool = False) -> Settings:
     """What the user chose, then the model's own defaults, then those of `Settings`."""
     roomy = {"max_tokens": ROOMY_REPLY} if chat and model.config.context > 2 * ROOMY_REPLY else {}
     return Settings(**{**roomy, **model.sampling, **chosen})

@@ -152,7 +152,7 @@ class Transformer:
     @classmethod
     def from_stored(
         cls, config: ModelConfig, stored: Mapping[str, ops.Stored], check: Check = lambda: None
-    ) -> "Transformer":
+    ) -> Transformer:
         """A model for inference on the current device. It computes in float32 only if that is how it is stored."""
         precision: ops.Precision = "f32" if ops.dtype_of(stored[EMBEDDING]) == "f32" else "bf16"
         return cls(config, {name: ops.place(weight) for name, weight in stored.items()}, precision, check)

@@ -2,15 +2,14 @@
 
 from dataclasses import dataclass, field
 from fractions import Fraction
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
 
 from gabctl.ops.weights import Precision, Weight
 
-Tree: TypeAlias = dict[str, mx.array]
-_Count = TypeVar("_Count", int, mx.array)
+type Tree = dict[str, mx.array]
 
 
 @dataclass(frozen=True)
@@ -105,7 +104,7 @@ class Continuations:
     counts: tuple[int, ...]
 
 
-Sequences: TypeAlias = Rows | Continuations
+type Sequences = Rows | Continuations
 
 
 @dataclass(frozen=True)
@@ -115,7 +114,7 @@ class Dropout:
     rate: float
     seed: mx.array  # a uint32 scalar
 
-    def at(self, site: int) -> "Dropout":
+    def at(self, site: int) -> Dropout:
         """The independent dropout of one site in the model."""
         return Dropout(self.rate, self.seed * 0x01000193 + (site + 1) * 0x632BE5AB % 2**31)
 
@@ -133,7 +132,7 @@ class Routing:
     real: mx.array | None = None  # bool [tokens]: False for padding, which reaches no expert
 
 
-def expert_capacity(capacity_factor: float, assignments: _Count, experts: int) -> _Count:
+def expert_capacity[Count: (int, mx.array)](capacity_factor: float, assignments: Count, experts: int) -> Count:
     """The most assignments that one expert takes. Whole numbers throughout, so that every device rounds alike."""
     share = Fraction(capacity_factor).limit_denominator(10_000) / experts
     return (assignments * share.numerator + (share.denominator - 1)) // share.denominator

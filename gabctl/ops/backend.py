@@ -5,15 +5,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import wraps
 from importlib import import_module
-from typing import Literal, ParamSpec, TypeAlias, TypeVar, get_args
+from typing import Literal, get_args
 
 import mlx.core as mx
 
 from gabctl.errors import InputError
 
-Device: TypeAlias = Literal["auto", "cpu", "gpu"]
-_Parameters = ParamSpec("_Parameters")
-_Result = TypeVar("_Result")
+type Device = Literal["auto", "cpu", "gpu"]
 
 _definitions_forced = os.environ.get("GABCTL_OPS") == "mlx"
 
@@ -25,7 +23,7 @@ def gpu_available() -> bool:
 def use_device(device: Device) -> str:
     """Run everything from here on there, and say where that is: `cpu` or `gpu`. `auto` defers to `GABCTL_DEVICE`."""
     wanted = (os.environ.get("GABCTL_DEVICE") or device) if device == "auto" else device
-    if wanted not in get_args(Device):
+    if wanted not in get_args(Device.__value__):
         raise InputError(f"GABCTL_DEVICE is {wanted!r}. Set it to auto, cpu or gpu.")
     if wanted == "gpu" and not gpu_available():
         raise InputError("MLX finds no GPU here. Run `gabctl doctor` to see why, or pass --device cpu.")
@@ -52,12 +50,12 @@ def use_definitions(forced: bool = True) -> Iterator[None]:
         _definitions_forced = before
 
 
-def operation(definition: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+def operation[**Parameters, Result](definition: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     """Mark a definition in `definitions/X.py` whose place on a CPU is taken by its namesake in `cpu/X.py`."""
     module = definition.__module__.replace(".definitions.", ".cpu.")
 
     @wraps(definition)
-    def dispatch(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
+    def dispatch(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         function = getattr(import_module(module), definition.__name__) if kernels_run() else definition
         return function(*args, **kwargs)
 

@@ -3,6 +3,10 @@
 import numpy as np
 
 from gabctl.ops.weights import BITS, Dtype, Part, Stored, dtype_of, to_float32
+lazy from gabctl.ops.cpu.casting import (  # Numba is slow to import, and a GPU needs it for nothing else
+    quantize,
+    to_bf16,
+)
 
 
 def cast_part(part: Part, dtype: Dtype) -> Part:
@@ -12,8 +16,6 @@ def cast_part(part: Part, dtype: Dtype) -> Part:
     values = np.ascontiguousarray(to_float32(part))
     if dtype == "f32":
         return values
-    from gabctl.ops.cpu.casting import quantize, to_bf16  # Numba is slow to import, and a GPU needs it for nothing else
-
     return to_bf16(values) if dtype == "bf16" else quantize(values, BITS[dtype])
 
 

@@ -1,13 +1,13 @@
 """The forms that a weight takes: stored in a file's layout, trained in MLX, or frozen under an adapter."""
 
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import mlx.core as mx
 import numpy as np
 
-Dtype: TypeAlias = Literal["f32", "bf16", "q8", "q4"]
-Precision: TypeAlias = Literal["f32", "bf16"]
+type Dtype = Literal["f32", "bf16", "q8", "q4"]
+type Precision = Literal["f32", "bf16"]
 
 BF16 = np.dtype(np.uint16)  # NumPy has no bfloat16, so its bits travel as uint16
 BITS = {"f32": 32, "bf16": 16, "f16": 16, "q8": 8, "q4": 4}  # of one value or code
@@ -40,21 +40,21 @@ class Quantized:
 
 
 # An array is float32, float16 or BF16, perhaps a read-only map, and either row-major or the `.T` of a row-major one.
-Part: TypeAlias = np.ndarray | Quantized
+type Part = np.ndarray | Quantized
 # Experts are one stacked part or a tuple of alike parts, one each, wherever in the file they lie.
-Stored: TypeAlias = Part | tuple[Part, ...]
+type Stored = Part | tuple[Part, ...]
 
 
 @dataclass(frozen=True, eq=False)
 class Adapted:
     """A frozen matrix with a low-rank adapter: `base + expand @ reduce`. Stacked experts have an adapter each."""
 
-    base: "Weight"
-    reduce: "Weight"  # [..., rank, in]
-    expand: "Weight"  # [..., out, rank]
+    base: Weight
+    reduce: Weight  # [..., rank, in]
+    expand: Weight  # [..., out, rank]
 
 
-Weight: TypeAlias = mx.array | Stored | Adapted
+type Weight = mx.array | Stored | Adapted
 
 
 def shape_of(weight: Weight) -> tuple[int, ...]:

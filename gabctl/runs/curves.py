@@ -17,7 +17,7 @@ class Curve(NamedTuple):
     x: np.ndarray
     y: np.ndarray
 
-    def thinned(self, points: int) -> "Curve":
+    def thinned(self, points: int) -> Curve:
         """At most this many points, each the mean of its neighbours."""
         starts = np.unique(np.linspace(0, len(self.x), points, endpoint=False).astype(int))
         counts = np.diff(starts, append=len(self.x))

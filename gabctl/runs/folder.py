@@ -3,7 +3,7 @@
 import re
 import tomllib
 from pathlib import Path
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, Literal
 
 import msgspec
 
@@ -13,8 +13,7 @@ from gabctl.runs.metrics import Metrics, MetricsLog
 VERSION = 2  # from 2 on, a checkpoint may hold adapters alone
 MODEL_FILE = "model.safetensors"
 
-Kind: TypeAlias = Literal["pretrain", "finetune"]
-_Stored = TypeVar("_Stored")
+type Kind = Literal["pretrain", "finetune"]
 
 
 class Identity(msgspec.Struct, frozen=True):
@@ -32,7 +31,7 @@ class _Versioned(msgspec.Struct):
     version: int
 
 
-def read_versioned(path: Path, kind: type[_Stored]) -> _Stored:
+def read_versioned[Stored](path: Path, kind: type[Stored]) -> Stored:
     """One of a run's JSON files. A damaged one raises `msgspec.DecodeError`."""
     content = path.read_bytes()
     check_version(path, msgspec.json.decode(content, type=_Versioned).version, VERSION)
@@ -53,7 +52,7 @@ class Run:
         self.metrics = MetricsLog(folder / "metrics.jsonl")
 
     @classmethod
-    def of(cls, model: Path) -> "Run | None":
+    def of(cls, model: Path) -> Run | None:
         """The run whose final model or checkpoint this file is."""
         folder = model.absolute().parent
         above = cls(folder.parent.parent)

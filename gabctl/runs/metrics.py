@@ -5,9 +5,9 @@ import mmap
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
-Metrics: TypeAlias = dict[str, Any]
+type Metrics = dict[str, Any]
 
 
 def _parse(line: bytes) -> Metrics | None:

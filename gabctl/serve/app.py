@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
 from importlib.resources import files
-from typing import Any, TypeVar
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import StreamingResponse
@@ -40,10 +40,9 @@ _PAGE_HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
 }
-_Body = TypeVar("_Body")
 
 
-async def _read(request: Request, kind: type[_Body]) -> _Body:
+async def _read[Body](request: Request, kind: type[Body]) -> Body:
     data = bytearray()
     try:
         async with asyncio.timeout(BODY_SECONDS):
@@ -51,7 +50,7 @@ async def _read(request: Request, kind: type[_Body]) -> _Body:
                 data += chunk
                 if len(data) > BODY_BYTES:
                     raise Refusal(f"the body is larger than the limit of {BODY_BYTES:,} bytes. Send less.", 413)
-    except (TimeoutError, ClientDisconnect):
+    except TimeoutError, ClientDisconnect:
         raise Refusal(f"the body did not arrive within {BODY_SECONDS} seconds.", 408) from None
     return parse(bytes(data), kind)
 

@@ -23,7 +23,7 @@ class Refusal(InputError):
         self.status, self.param, self.code = status, param, code
 
     @classmethod
-    def of(cls, error: InputError) -> "Refusal":
+    def of(cls, error: InputError) -> Refusal:
         if isinstance(error, Refusal):
             return error
         code = "context_length_exceeded" if isinstance(error, TooLongError) else None

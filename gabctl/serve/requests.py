@@ -5,7 +5,7 @@ A field that is not named here is a hint or bookkeeping, and is ignored. One tha
 
 import re
 from dataclasses import replace
-from typing import Annotated, Any, Literal, NamedTuple, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import Meta, Struct
@@ -22,10 +22,9 @@ MOST_REPLIES = 128  # in one request
 COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
 
 Alternatives = Annotated[int, Meta(ge=0, le=20)]
-_Body = TypeVar("_Body")
 
 
-def parse(data: bytes, kind: type[_Body]) -> _Body:
+def parse[Body](data: bytes, kind: type[Body]) -> Body:
     try:
         return msgspec.json.decode(data.decode("utf-8-sig"), type=kind)
     except msgspec.ValidationError as error:

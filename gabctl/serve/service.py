@@ -12,7 +12,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import TypeVar
 
 from gabctl.errors import GabError
 from gabctl.formats import LoadedModel
@@ -24,8 +23,6 @@ from gabctl.serve.refusals import Refusal
 # Waking the HTTP thread and the client takes a core from the model, so tokens leave in bursts that no reader notices.
 FRAME_SECONDS = 0.04
 FAREWELL_SECONDS = 5  # for open requests to hear that the model has failed
-
-_Result = TypeVar("_Result")
 
 
 @dataclass(eq=False)
@@ -73,9 +70,9 @@ class Service:
     def defaults(self, max_tokens: int) -> Settings:
         return replace(self._settings, max_tokens=self._limit or max_tokens)
 
-    async def call(self, function: Callable[[], _Result]) -> _Result:
+    async def call[Result](self, function: Callable[[], Result]) -> Result:
         """Run a function on the engine's thread, between two steps."""
-        future: Future[_Result] = Future()
+        future: Future[Result] = Future()
 
         def run() -> None:
             if future.set_running_or_notify_cancel():

@@ -11,6 +11,7 @@ from gabctl.tokenizer.gab.merging import MOST_IDS
 from gabctl.tokenizer.gab.vocabulary import BytePairs
 from gabctl.tokenizer.pretrained.folder import read_bounded, read_tokenizer_folder
 from gabctl.tokenizer.vocabulary import Vocabulary
+lazy from gabctl.tokenizer.pretrained.vocabulary import VERSION, PretrainedVocabulary, Stored
 
 LONGEST_MARKER = 128
 MOST_MARKERS = 4096
@@ -47,8 +48,6 @@ def _characters(fields: dict[str, Any]) -> Characters:
 
 
 def _pretrained(fields: dict[str, Any], source: object) -> Vocabulary:
-    from gabctl.tokenizer.pretrained.vocabulary import VERSION, PretrainedVocabulary, Stored
-
     check_version(source, msgspec.convert(fields.get("version"), int), VERSION)
     return PretrainedVocabulary(msgspec.convert(fields, Stored))
 

@@ -41,7 +41,7 @@ class Texts:
     prepared: Any = None  # for conversations, an array of the objects that `chat_row` gave
 
     @staticmethod
-    def of(texts: Sequence[bytes], flags: Sequence[int], prepared: Sequence[Any] | None = None) -> "Texts":
+    def of(texts: Sequence[bytes], flags: Sequence[int], prepared: Sequence[Any] | None = None) -> Texts:
         lengths = np.fromiter(map(len, texts), np.int64, len(texts))
         ends = np.cumsum(lengths)
         objects = np.fromiter(prepared, object, len(texts)) if prepared else None
@@ -61,6 +61,6 @@ class Texts:
     def lengths(self) -> np.ndarray:
         return self.ends - self.begins
 
-    def take(self, chosen: np.ndarray) -> "Texts":
+    def take(self, chosen: np.ndarray) -> Texts:
         prepared = None if self.prepared is None else self.prepared[chosen]
         return Texts(self.text, self.begins[chosen], self.ends[chosen], self.flags[chosen], prepared)

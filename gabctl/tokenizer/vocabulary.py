@@ -45,7 +45,7 @@ class Vocabulary(ABC):
     def _make_template(self) -> ChatTemplate:
         raise NotImplementedError
 
-    def tuned(self) -> "Vocabulary":
+    def tuned(self) -> Vocabulary:
         """The vocabulary of a model that was fine-tuned with this one's template, which is then its own."""
         return self
 

@@ -63,7 +63,8 @@ def resolve(
 
     A `dry` job assumes whatever data or starting model is missing, and says so in its notes.
     """
-    kind, file, notes = request.kind, find_recipe(request.recipe), Notes()
+    kind, file = request.kind, find_recipe(request.recipe)
+    notes: Notes = []
     tables, changes = read_tables(file), parse_changes(request.changes)
     if not tables:
         raise InputError(f"{file} is empty, so it is no recipe. `gabctl recipe show mini` prints one to start from.")

@@ -93,7 +93,7 @@ class Loop:
         """A lost worker, a changed file or a closed stderr never strikes in mid-update, so the last step is whole."""
         try:
             yield
-        except (WorkerLostError, FileChangedError, InputError, OSError):
+        except WorkerLostError, FileChangedError, InputError, OSError:
             if self.checkpoints and self._unsaved:
                 with suppress(GabError):
                     self._write_checkpoint(self.checkpoints)

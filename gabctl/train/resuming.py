@@ -18,7 +18,7 @@ class Record(NamedTuple):
     identity: Identity
 
     @classmethod
-    def of(cls, run: Run) -> "Record":
+    def of(cls, run: Run) -> Record:
         return cls(to_recipe(read_tables(run.recipe_file)), run.identity())
 
     def kept(self, open_keys: Collection[str]) -> Tables:
@@ -34,7 +34,7 @@ class Record(NamedTuple):
                 tables.setdefault(table, {})[name] = value
         return tables
 
-    def changes(self, job: "Record") -> dict[str, str]:
+    def changes(self, job: Record) -> dict[str, str]:
         """How the job differs, in all that can alter the result: a phrase for each key or input."""
         recipe, identity = self
         free = _FREE_KEYS if recipe.train.keep_best else _FREE_KEYS | _MEASURING_KEYS

@@ -11,6 +11,11 @@ from gabctl.cli.options.model import open_model
 from gabctl.cli.options.sampling import SystemOption, ThinkFlag, sampling_flags
 from gabctl.errors import InputError
 from gabctl.infer.settings import settings_for
+lazy from gabctl import ops
+lazy from gabctl.cli.chat.repl import Repl
+lazy from gabctl.cli.chat.terminal import converse
+lazy from gabctl.infer.conversation import TooLongError
+lazy from gabctl.infer.prompts import text_lines
 
 EXAMPLES = {"chat": 'gabctl chat -m runs/chat --think\necho "What is 3 plus 4?" | gabctl chat -m runs/chat --json'}
 
@@ -33,11 +38,6 @@ def chat(
 
     From a pipe, each line is one turn of one conversation, and stdout holds only the answers.
     """
-    from gabctl import ops
-    from gabctl.cli.chat.repl import Repl
-    from gabctl.infer.conversation import TooLongError
-    from gabctl.infer.prompts import text_lines
-
     ops.use_device(device)
     loaded = open_model(model, dtype)
     name = model or str(loaded.path)
@@ -53,8 +53,6 @@ def chat(
         traces=interactive or not quiet,
     )
     if interactive:
-        from gabctl.cli.chat.terminal import converse
-
         converse(repl, history=history)
         return
     for number, line in text_lines(sys.stdin.buffer, "stdin"):

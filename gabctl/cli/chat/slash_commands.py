@@ -112,7 +112,7 @@ def _path(text: str, usage: str) -> Path:
         words = shlex.split(text)
         if words and (path := Path(words[0] if len(words) == 1 else text).expanduser()).name and not path.is_dir():
             return path
-    except (ValueError, RuntimeError):
+    except ValueError, RuntimeError:
         return Path(text)
     raise InputError(f"name a file, as in: {usage}")
 

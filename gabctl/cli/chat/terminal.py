@@ -40,7 +40,7 @@ def _history() -> History:
         path = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "gabctl", "history")
         path.parent.mkdir(parents=True, exist_ok=True)
         os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600))
-    except (OSError, RuntimeError):
+    except OSError, RuntimeError:
         return InMemoryHistory()
     return FileHistory(path)
 

@@ -1,17 +1,13 @@
 """Telling the user that a model cannot chat, or never learnt to."""
 
 import shlex
-from typing import TYPE_CHECKING
 
 from gabctl.cli import output
+lazy from gabctl.formats import LoadedModel
+lazy from gabctl.infer.conversation import require_chat
 
-if TYPE_CHECKING:
-    from gabctl.formats import LoadedModel
 
-
-def check_chats(model: "LoadedModel", name: str) -> None:
-    from gabctl.infer.conversation import require_chat
-
+def check_chats(model: LoadedModel, name: str) -> None:
     generate = f"gabctl generate -m {shlex.quote(name)} PROMPT"
     require_chat(model.vocabulary, name, f"Continue a text with: {generate}")
     if model.tuned_to_chat is False or model.vocabulary.template.improvised:

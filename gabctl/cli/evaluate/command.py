@@ -4,7 +4,7 @@ import shlex
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -16,9 +16,14 @@ from gabctl.errors import InputError
 from gabctl.files import check_output
 from gabctl.infer.answers.matching import Match
 from gabctl.infer.settings import DEFAULTS
-
-if TYPE_CHECKING:
-    from gabctl.data import Reading
+lazy from gabctl import ops
+lazy from gabctl.cli.evaluate.comparing import measure_models
+lazy from gabctl.cli.evaluate.questions import Quiz, write_examples
+lazy from gabctl.cli.evaluate.report import check_limits, print_results
+lazy from gabctl.cli.evaluate.text import Text
+lazy from gabctl.cli.evaluate.training_data import held_out_by_run
+lazy from gabctl.data import Reading
+lazy from gabctl.runs.folder import Run
 
 EXAMPLES = {
     "eval": "gabctl eval notes.txt -m runs/mini --max-bits-per-byte 2.2\n"
@@ -68,7 +73,7 @@ def evaluate(
         float | None, typer.Option(metavar="X", min=0, max=1, help="Exit with 1 if fewer of --answers are right.")
     ] = None,
     *,
-    reading: "Reading",
+    reading: Reading,
     dtype: DtypeOption = None,
     device: DeviceOption = "auto",
     threads: ThreadsOption = None,
@@ -81,13 +86,6 @@ def evaluate(
     Every score has a standard error. With several models, each one's paired difference from the first has one too,
     and on DATA each has its KL divergence from the first.
     """
-    from gabctl import ops
-    from gabctl.cli.evaluate.comparing import measure_models
-    from gabctl.cli.evaluate.questions import Quiz, write_examples
-    from gabctl.cli.evaluate.report import check_limits, print_results
-    from gabctl.cli.evaluate.text import Text
-    from gabctl.cli.evaluate.training_data import held_out_by_run
-
     for flag, value in ("--min-exact-match", min_exact_match), ("--match", match), ("--examples", examples):
         if value is not None and not answers:
             raise InputError(f"{flag} has no answers to go with. Add --answers FILE.")
@@ -117,8 +115,6 @@ def evaluate(
 
 
 def _check_data(data: list[str], models: list[str]) -> None:
-    from gabctl.runs.folder import Run
-
     for source in data:
         if source.lower().endswith((".safetensors", ".weights")) or (Run(Path(source)).exists() and not models):
             raise InputError(f"{source} is a model, not data. Name it with -m: gabctl eval -m {shlex.quote(source)}")

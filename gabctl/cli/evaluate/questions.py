@@ -68,7 +68,7 @@ class Quiz:
         examples = [_example(answer, correct) for answer, correct in zip(answers, right, strict=True)]
         # A miss by both rules says more than one that differs only in form.
         misses = sorted((index for index, correct in enumerate(right) if not correct), key=natural.__getitem__)
-        figures = {
+        figures: dict[str, Any] = {
             "match": self._rule,
             "correct": sum(right),
             "questions": len(right),

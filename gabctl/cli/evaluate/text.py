@@ -39,7 +39,8 @@ class Text(ExitStack):
 
     def __init__(self, data: list[str] | HeldOut, reading: Reading, window: int | None, stride: int | None) -> None:
         super().__init__()
-        self._names, self._shares, self._trained_window = data if isinstance(data, HeldOut) else (data, None, None)
+        held_out = data if isinstance(data, HeldOut) else HeldOut(data, [], None)
+        self._names, self._shares, self._trained_window = held_out
         self._reading, self._chosen_window, self._stride = reading, window, stride
         self._encoded: dict[object, _Source] = {}
         self._folders = [open_shards(name) for name in self._names if is_shard_folder(name)]

@@ -6,14 +6,12 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Annotated
+from typing import IO, Annotated
 
 import typer
 
 from gabctl.cli.options.groups import flag_group
-
-if TYPE_CHECKING:
-    from gabctl.data import Reading
+lazy from gabctl.data import Reading, parse_roles
 
 InputsArgument = Annotated[
     list[str],
@@ -52,9 +50,7 @@ def _reading(
         typer.Option(metavar="THEIRS=OURS", help="Read a role as user, assistant, system or tool. May be repeated."),
     ] = None,
     skip_bad: Annotated[bool, typer.Option("--skip-bad", help="Skip and count records that cannot be read.")] = False,
-) -> "Reading":
-    from gabctl.data import Reading, parse_roles
-
+) -> Reading:
     return Reading(
         field=field,
         prompt_fields=tuple(prompt_field or ()),

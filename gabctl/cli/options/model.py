@@ -2,22 +2,17 @@
 
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import typer
 
 from gabctl.cli import output
-
-if TYPE_CHECKING:
-    from gabctl.formats import LoadedModel
-    from gabctl.ops import Dtype
+lazy from gabctl.formats import LoadedModel, NoModelError, find_model, load_model
+lazy from gabctl.formats.sources.hub import GAB_1B_REPOSITORY
+lazy from gabctl.ops import Dtype
 
 
 def choose_model(name: str | None) -> Path:
     """The weights file of the model named, or of the nearest one."""
-    from gabctl.formats import NoModelError, find_model
-    from gabctl.formats.sources.hub import GAB_1B_REPOSITORY
-
     try:
         return find_model(name, output.progress)
     except NoModelError:
@@ -27,8 +22,6 @@ def choose_model(name: str | None) -> Path:
     return find_model(GAB_1B_REPOSITORY, output.progress)
 
 
-def open_model(name: str | None, dtype: "Dtype | None" = None) -> "LoadedModel":
+def open_model(name: str | None, dtype: Dtype | None = None) -> LoadedModel:
     """The model named, or the nearest one, ready to run."""
-    from gabctl.formats import load_model
-
     return load_model(choose_model(name), dtype)

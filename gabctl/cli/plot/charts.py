@@ -1,17 +1,18 @@
 """The panels of `gabctl plot`, drawn by Matplotlib or in text."""
 
 from collections.abc import Iterator
-from typing import BinaryIO, TypeAlias
+from typing import BinaryIO
 
 import numpy as np
+lazy from rich.text import Text
 
 from gabctl.cli import output
 from gabctl.errors import InputError
 from gabctl.installing import extra_command
 from gabctl.runs.curves import Curve
 
-Runs: TypeAlias = dict[str, dict[str, Curve]]
-Lines: TypeAlias = list[tuple[int, Curve]]  # each with the number of its run
+type Runs = dict[str, dict[str, Curve]]
+type Lines = list[tuple[int, Curve]]  # each with the number of its run
 
 POINTS = 400
 _PANELS = {
@@ -73,7 +74,6 @@ def _grid(lines: Lines, columns: int, right: float, low: float, high: float) -> 
 
 def draw_text(runs: Runs, against: str) -> None:
     """Runs differ in mark as well as colour, so the drawing survives a pipe."""
-    from rich.text import Text
 
     def mark(number: int) -> tuple[str, str]:
         return (_MARKS[number % len(_MARKS)], _COLOURS[number % len(_COLOURS)]) if number >= 0 else (" ", "")

@@ -9,6 +9,8 @@ from gabctl.cli import output
 from gabctl.cli.options import ForceFlag, JsonFlag, QuietFlag
 from gabctl.errors import InputError
 from gabctl.files import check_output, write_whole
+lazy from gabctl.cli.plot import charts
+lazy from gabctl.runs.curves import read_curves
 
 EXAMPLES = {"plot": "gabctl plot runs/mini runs/wider -o curves.png"}
 _PICTURES = "png", "svg", "pdf", "jpg", "jpeg"
@@ -27,9 +29,6 @@ def plot(
     quiet: QuietFlag = False,
 ) -> None:
     """Compare runs' loss, speed and expert load. Without -o, draw them in the terminal."""
-    from gabctl.cli.plot import charts
-    from gabctl.runs.curves import read_curves
-
     kind = picture.suffix[1:].lower() if picture else ""
     if picture:
         if kind not in _PICTURES:

@@ -7,6 +7,7 @@ import typer
 from gabctl.cli import output
 from gabctl.cli.options import JsonFlag, QuietFlag
 from gabctl.cli.recipe.new import new
+lazy from gabctl.train.recipe import Recipe, built_in, find_recipe, read_tables, to_toml
 
 EXAMPLES = {"recipe": "gabctl recipe show gab1b > mine.toml"}
 
@@ -20,8 +21,6 @@ def show(
     quiet: QuietFlag = False,
 ) -> None:
     """Print a built-in recipe."""
-    from gabctl.train.recipe import find_recipe, read_tables
-
     path = find_recipe(name)
     tables = read_tables(path)
     if as_json:
@@ -33,8 +32,6 @@ def show(
 @recipe.command("list", epilog="\b\nExample:\n  gabctl recipe list")
 def list_recipes(as_json: JsonFlag = False, quiet: QuietFlag = False) -> None:
     """Name the built-in recipes."""
-    from gabctl.train.recipe import built_in
-
     openings = {name: path.read_text("utf-8").splitlines()[0] for name, path in built_in().items()}
     output.show(
         {name: line.removeprefix("# ").split(". ")[0].removesuffix(".") for name, line in openings.items()}, as_json
@@ -44,8 +41,6 @@ def list_recipes(as_json: JsonFlag = False, quiet: QuietFlag = False) -> None:
 @recipe.command(epilog="\b\nExample:\n  gabctl recipe keys")
 def keys() -> None:
     """Print every recipe key with its default and its help."""
-    from gabctl.train.recipe import Recipe, to_toml
-
     print(to_toml(Recipe(), unset_keys=True), end="")
 
 

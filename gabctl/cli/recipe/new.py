@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -11,9 +11,14 @@ from gabctl.cli import output
 from gabctl.cli.options import DeviceOption, ForceFlag, JsonFlag, QuietFlag, ThreadsOption
 from gabctl.errors import InputError
 from gabctl.files import check_output, write_whole
-
-if TYPE_CHECKING:
-    from gabctl.train.recipe.sizing import Corpus
+lazy from gabctl import ops
+lazy from gabctl.data import open_shards
+lazy from gabctl.model import count_parameters
+lazy from gabctl.train import timing
+lazy from gabctl.train.datasets import DEFAULT_FOLDERS
+lazy from gabctl.train.recipe import sizing, to_recipe, to_toml
+lazy from gabctl.train.recipe.shape import ASSUMED_VOCAB
+lazy from gabctl.train.recipe.sizing import Corpus
 
 _PART = r"(\d{1,15}(?:\.\d+)?(?:e\d{1,2})?|\.\d+)\s*([a-z]*)\s*"
 _COUNTS = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9}
@@ -34,12 +39,7 @@ def _amount(text: str, units: Mapping[str, float]) -> float:
     return sum(float(number) * units[unit] for number, unit in zip(numbers, named, strict=True))
 
 
-def _corpus(data: Path | None) -> "Corpus":
-    from gabctl.data import open_shards
-    from gabctl.train.datasets import DEFAULT_FOLDERS
-    from gabctl.train.recipe.shape import ASSUMED_VOCAB
-    from gabctl.train.recipe.sizing import Corpus
-
+def _corpus(data: Path | None) -> Corpus:
     path = data or Path(DEFAULT_FOLDERS["pretrain"])
     if not (data or path.exists()):
         output.say(f"There is no {path} yet, so the size assumes {ASSUMED_VOCAB:,} ids. --data names shards.")
@@ -67,11 +67,6 @@ def new(
     quiet: QuietFlag = False,
 ) -> None:
     """Write the faster recipe for a size, a time on this machine, or both."""
-    from gabctl import ops
-    from gabctl.model import count_parameters
-    from gabctl.train import timing
-    from gabctl.train.recipe import sizing, to_recipe, to_toml
-
     parameters, seconds = _amount(size or "", _COUNTS), _amount(time or "", _SECONDS)
     if size is None and time is None:
         raise InputError("say how large or how long, as in --size 25M or --time 2h.")

@@ -57,7 +57,7 @@ def _saved_files(folder: Path) -> set[str] | None:
     """The files that hold the rows, if `save_to_disk` wrote this folder. Any others are caches of earlier steps."""
     try:
         state = msgspec.json.decode((folder / "state.json").read_bytes(), type=_SavedState)
-    except (OSError, msgspec.DecodeError):
+    except OSError, msgspec.DecodeError:
         return None
     names = {file.get("filename", "") for file in state.files}
     if missing := sorted(name for name in names if not (folder / name).exists()):

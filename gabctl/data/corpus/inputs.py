@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+lazy from pathspec import GitIgnoreSpec
+
 from gabctl.data.corpus.dataset_layout import HELD_OUT, TRAIN, DatasetLayout, split_word
 from gabctl.data.corpus.readers import format_of, suffix_of
 from gabctl.data.corpus.records import Reading
@@ -83,8 +85,6 @@ def _matcher(patterns: Sequence[str]) -> Callable[[_Found], bool]:
     """Patterns as in .gitignore, in any letter case. One with a slash may also start where the input's path does."""
     if not patterns:
         return lambda found: False
-    from pathspec import GitIgnoreSpec
-
     lines = [pattern.lower().removeprefix("./") for pattern in patterns]
     try:
         below = GitIgnoreSpec.from_lines(lines)

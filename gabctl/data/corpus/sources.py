@@ -12,6 +12,8 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
+lazy import pyarrow as pa
+
 BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 _CODECS = {"gzip": re.compile(rb"\x1f\x8b"), "zstd": re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")}
 _HEAD_BYTES = 4096
@@ -78,8 +80,6 @@ class Stream:
         self._stored = self._content = _Rewound(file)
         self._codec = next((name for name, magic in _CODECS.items() if magic.match(self._stored.head)), None)
         if self._codec:
-            import pyarrow as pa
-
             with self._decompressing():
                 self._content = _Rewound(pa.CompressedInputStream(pa.PythonFile(self._stored, "r"), self._codec))
         self.head = self._content.head

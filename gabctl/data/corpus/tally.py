@@ -20,7 +20,7 @@ class Tally(msgspec.Struct, frozen=True):
     left_out: dict[str, int] = {}  # sound records that are not to be learnt, by reason
     lacking: dict[str, int] = {}  # characters that the vocabulary cannot write
 
-    def __add__(self, later: "Tally") -> "Tally":
+    def __add__(self, later: Tally) -> Tally:
         return Tally(
             self.text_bytes + later.text_bytes,
             self.skipped + later.skipped,

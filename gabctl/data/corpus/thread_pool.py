@@ -3,12 +3,8 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
 
 from gabctl import threads
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 # One thread reads the files, and cannot feed more than these. Each also has 32 MB of caches.
 _MOST_THREADS = 8
@@ -24,7 +20,7 @@ class ThreadPool(ThreadPoolExecutor):
         # The garbage collector may close an abandoned generator on any thread, where waiting could deadlock.
         self.shutdown(wait=kind is not GeneratorExit, cancel_futures=True)
 
-    def in_order(
+    def in_order[Item, Result](
         self, work: Callable[[Item], Result], items: Iterable[Item], size: Callable[[Item], int]
     ) -> Iterator[Result]:
         """Like `map`, but only a few items ahead of its reader, and with nothing beside a huge item."""

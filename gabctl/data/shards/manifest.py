@@ -66,7 +66,7 @@ def staging_folder(folder: Path) -> Path:
 def _header(folder: Path) -> _Header | None:
     try:
         header = msgspec.json.decode((folder / MANIFEST).read_text("utf-8-sig"), type=_Header)
-    except (FileNotFoundError, NotADirectoryError, ValueError, RecursionError):
+    except FileNotFoundError, NotADirectoryError, ValueError, RecursionError:
         return None
     return header if header.format == FORMAT else None
 

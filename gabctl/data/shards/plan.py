@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import TypeAlias
 
 import msgspec
 from xxhash import xxh3_128
@@ -18,8 +17,8 @@ from gabctl.data.corpus.thread_pool import ThreadPool
 from gabctl.tokenizer import Vocabulary
 
 # Given a title, a total and a unit, it yields a function to call with each amount that is done.
-ShowProgress: TypeAlias = Callable[[str, float | None, str], AbstractContextManager[Callable[[int], object]]]
-_Span: TypeAlias = tuple[Path, int, int]
+type ShowProgress = Callable[[str, float | None, str], AbstractContextManager[Callable[[int], object]]]
+type _Span = tuple[Path, int, int]
 
 _SPAN_BYTES = 16 << 20
 _READ_BYTES = 64 << 10  # which stays in the processor's cache

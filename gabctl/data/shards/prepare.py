@@ -15,6 +15,7 @@ from gabctl.data.shards.plan import ShardPlan, ShowProgress, no_progress
 from gabctl.data.shards.staging import check_folder
 from gabctl.errors import InputError
 from gabctl.tokenizer import Vocabulary
+lazy from gabctl.data.shards.writer import write_shards  # it loads Numba
 
 log = logging.getLogger(__name__)
 
@@ -50,8 +51,6 @@ def update_shards(
         log.info(f"{folder} is up to date: its inputs and settings have not changed.")
         manifest = read_manifest(folder)
     else:
-        from gabctl.data.shards.writer import write_shards  # it loads Numba
-
         if stale:
             log.info(f"Making {folder} again, because {stale}.")
         with progress("Sharding", stored_bytes(plan.sources), "B") as advance:

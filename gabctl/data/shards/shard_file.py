@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 import msgspec
 import numpy as np
 from xxhash import xxh3_64_intdigest
+lazy import pyarrow as pa
 
 from gabctl.errors import InputError
 from gabctl.files import write_whole
@@ -50,8 +51,6 @@ def _checksums(content: memoryview, listed: ShardFile, index: ShardIndex) -> byt
 
 def _index(content: Any, listed: ShardFile, dtype: np.dtype) -> ShardIndex:
     """`content` is the whole file as an Arrow buffer."""
-    import pyarrow as pa
-
     batch = pa.ipc.open_file(content).get_batch(0)
     batch.validate(full=True)
     ids = batch.column("input_ids")
@@ -68,7 +67,6 @@ def write_shard(
     path: Path, ids: np.ndarray, offsets: np.ndarray, scored: np.ndarray | None, text_bytes: int
 ) -> tuple[ShardFile, ShardIndex]:
     """Write rows as one record batch, so that a file's ids lie back to back."""
-    import pyarrow as pa
 
     def column(kind: pa.DataType, values: np.ndarray) -> pa.Array:
         # pa.array would import pandas, where there is one, which takes longer than writing the file.
@@ -100,8 +98,6 @@ class ShardReader:
         """A manifest without indexes has one CRC for a file's ids, so such a file is first read and checked whole."""
         if self._listed_index:
             return self._listed_index
-        import pyarrow as pa
-
         listed = self.listed
         try:
             content = self.path.read_bytes()

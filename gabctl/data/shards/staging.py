@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
+lazy from filelock import FileLock, Timeout  # it imports asyncio, which readers of shards do without
 
 from gabctl.data.corpus.sources import file_source
 from gabctl.data.shards.manifest import MANIFEST, VOCABULARY, Manifest, is_shard_folder, staging_folder
@@ -71,8 +72,6 @@ def publish(staging: Path, folder: Path, manifest: Manifest, vocabulary: Vocabul
 @contextmanager
 def staged(folder: Path) -> Iterator[Path]:
     """The staging folder, for this process alone. It stays only if it holds work to go on from."""
-    from filelock import FileLock, Timeout  # it imports asyncio, which readers of shards do without
-
     staging = staging_folder(folder)
     staging.mkdir(parents=True, exist_ok=True)
     try:

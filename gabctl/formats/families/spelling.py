@@ -3,16 +3,16 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 from gabctl.errors import InputError
 from gabctl.formats.json_files import checked
 from gabctl.model import ModelConfig, preset
 
-Fields: TypeAlias = dict[str, Any]  # a `config.json`
-Sizes: TypeAlias = Mapping[str, int]  # fields of `ModelConfig` that a file's tensors show
+type Fields = dict[str, Any]  # a `config.json`
+type Sizes = Mapping[str, int]  # fields of `ModelConfig` that a file's tensors show
 # One tensor's name in `model.tensors`, or those of several that a file fuses along their rows.
-Names: TypeAlias = str | tuple[str, ...]
+type Names = str | tuple[str, ...]
 
 _TYPES: dict[str, Any] = ModelConfig.__annotations__
 _REQUIRED = "vocab", "dim", "layers", "heads", "hidden", "context"

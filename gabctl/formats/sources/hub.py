@@ -7,6 +7,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+lazy from huggingface_hub import HfApi, constants, errors, hf_hub_download, snapshot_download, try_to_load_from_cache
+lazy from huggingface_hub.errors import LocalEntryNotFoundError
+lazy from huggingface_hub.utils import httpx, tqdm
+
 from gabctl.errors import GabError, InputError
 from gabctl.formats.families import screen_config
 from gabctl.formats.flat import FLAT, published_config
@@ -25,6 +29,7 @@ NAME = re.compile(
     r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>\w[\w./-]*))?(?::(?P<file>\w[\w.-]*))?", re.ASCII
 )
 _ANSWER_SECONDS = 10
+_DAY_SECONDS = 24 * 3600
 
 
 def _split(name: str) -> tuple[str, str, str | None]:
@@ -44,9 +49,6 @@ def _choose(names: list[str], name: str, vocabulary_only: bool, get: Callable[[s
 
 def cached(name: str, *, vocabulary_only: bool = False) -> Path | None:
     """What `fetch` would return, if the Hub's cache has it. No connection is made."""
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.errors import LocalEntryNotFoundError
-
     repository, revision, _ = _split(name)
     with suppress(LocalEntryNotFoundError):
         folder = Path(snapshot_download(repository, revision=revision, local_files_only=True, ignore_patterns="*"))
@@ -56,7 +58,6 @@ def cached(name: str, *, vocabulary_only: bool = False) -> Path | None:
 
 def _bar_class(advance: Callable[[int], None]) -> Any:
     """The client reports to a tqdm class; this one draws nothing and passes the bytes on."""
-    from huggingface_hub.utils import tqdm
 
     class Bar(tqdm):
         def __init__(self, *args: Any, **options: Any) -> None:
@@ -91,8 +92,6 @@ def _screen(sizes: dict[str, int], name: str, get: Callable[[str], Path], vocabu
 
 
 def _download(name: str, progress: ProgressBar, vocabulary_only: bool) -> Path:
-    from huggingface_hub import HfApi, hf_hub_download, try_to_load_from_cache
-
     repository, revision, file_named = _split(name)
     info = HfApi().model_info(repository, revision=revision, files_metadata=True, timeout=_ANSWER_SECONDS)
     sizes = {file.rfilename: file.size or 0 for file in info.siblings or [] if "/" not in file.rfilename}
@@ -133,9 +132,8 @@ def fetch(name: str, progress: ProgressBar, *, vocabulary_only: bool = False) ->
 
     With `vocabulary_only` it is their folder, without the weights, unless only those hold the vocabulary.
     """
-    from huggingface_hub import errors
-    from huggingface_hub.utils import httpx
-
+    # The client hands this setting to poll(), which overflows at 25 days. People set it higher to mean "for ever".
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, _DAY_SECONDS)
     try:
         return _download(name, progress, vocabulary_only)
     except errors.HFValidationError:

@@ -110,7 +110,7 @@ def _write(folder: Path, stored: StoredModel, options: WriteOptions) -> None:
                 (folder / file).unlink(missing_ok=True)
 
 
-TRANSFORMERS = Format(
+TRANSFORMERS: Format = Format(
     "transformers",
     write=_write,
     outputs=lambda folder: [folder / name for name in _FILES],

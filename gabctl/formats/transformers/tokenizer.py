@@ -2,16 +2,14 @@
 
 import json
 from collections import Counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from gabctl.tokenizer import END_OF_TEXT, BytePairs, Characters, Vocabulary
 from gabctl.tokenizer.byte_level import to_alphabet
 from gabctl.tokenizer.gab.letters import LETTERS
 from gabctl.tokenizer.gab.template import ESCAPE
 from gabctl.tokenizer.markers import END, END_THINK, THINK
-
-if TYPE_CHECKING:
-    from gabctl.tokenizer.pretrained.vocabulary import PretrainedVocabulary
+lazy from gabctl.tokenizer.pretrained.vocabulary import PretrainedVocabulary
 
 _PAD_MARKERS = "<|pad|>", END_OF_TEXT, END
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
@@ -82,9 +80,7 @@ def _characters(vocabulary: Vocabulary) -> dict[str, Any]:
     return {"added_tokens": [], "decoder": {"type": "Fuse"}, "model": model}
 
 
-def _as_pretrained(vocabulary: Vocabulary) -> "PretrainedVocabulary | None":
-    from gabctl.tokenizer.pretrained.vocabulary import PretrainedVocabulary  # which imports the tokenizers library
-
+def _as_pretrained(vocabulary: Vocabulary) -> PretrainedVocabulary | None:
     return vocabulary if isinstance(vocabulary, PretrainedVocabulary) else None
 
 

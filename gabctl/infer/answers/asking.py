@@ -17,7 +17,7 @@ class Question(NamedTuple):
     expected: Message
 
     @classmethod
-    def of(cls, chat: Chat) -> "Question":
+    def of(cls, chat: Chat) -> Question:
         """A conversation's last reply, and all that comes before it. A reply marked as context is never the one."""
         last = max(i for i, message in enumerate(chat.messages) if message.role == "assistant" and message.scored)
         return cls(Chat(chat.messages[:last], chat.tools), read_trace(chat.messages[last]))

@@ -4,9 +4,9 @@ import json
 import re
 from collections.abc import Callable
 from decimal import Decimal, DecimalException
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
-Match: TypeAlias = Literal["exact", "number", "json", "contains"]
+type Match = Literal["exact", "number", "json", "contains"]
 
 # Digits with whatever joins them, so that the end of 1/2, 3:30 or 2024-05-01 is never taken for a number of its own.
 _NUMERAL = re.compile(r"(?:(?<![\w)])-)?[$€£]?(?:\d+|(?<![\w.])\.\d+)(?:[.,:/-]\d+)*(?:[eE][-+]?\d+)?")
@@ -46,7 +46,7 @@ def json_fields(text: str) -> dict[str, Any] | None:
             fenced[1] if fenced else text, parse_int=_number, parse_float=_number, parse_constant=_refuse_constant
         )
         return _flattened(value, "")
-    except (ValueError, RecursionError, DecimalException):
+    except ValueError, RecursionError, DecimalException:
         return None
 
 

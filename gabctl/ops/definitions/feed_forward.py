@@ -1,6 +1,6 @@
 """The feed-forward layer: one expert for every token, or a mixture with a router."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 from mlx import nn
@@ -89,9 +89,7 @@ def _take(x: mx.array, rows: mx.array, takers: mx.array) -> mx.array:
     Knowing them makes the gradient a gather too. MLX's own is a scatter, slow and different on every run.
     """
 
-    @mx.custom_function
-    def take(x: mx.array, rows: mx.array, takers: mx.array) -> mx.array:
-        return _gather(x, rows)
+    take: Any = mx.custom_function(lambda x, rows, takers: _gather(x, rows))
 
     @take.vjp
     def _(primals: tuple[mx.array, ...], cotangent: mx.array, _: mx.array) -> tuple[mx.array, ...]:

@@ -4,7 +4,7 @@ A decode step is then the same few operations for any number of sequences, and h
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 from weakref import WeakSet
 
 import mlx.core as mx
@@ -12,7 +12,7 @@ import mlx.core as mx
 from gabctl.ops.arguments import Cache
 
 # By layer, its keys and its values, each `[sequences, kv_heads, positions, head_dim]`.
-Layers: TypeAlias = list[list[mx.array]]
+type Layers = list[list[mx.array]]
 
 
 def _rounded(positions: int) -> int:
@@ -28,7 +28,7 @@ def _resized(array: mx.array, positions: int) -> mx.array:
 class Row(NamedTuple):
     """What `Cache.memory` holds."""
 
-    stack: "Stack"
+    stack: Stack
     number: int
 
 

@@ -6,7 +6,7 @@ caller must go on with what is returned, and must give every weight, gradient an
 
 from collections.abc import Callable, Mapping
 from functools import cache
-from typing import Any, TypeAlias
+from typing import Any
 
 import mlx.core as mx
 
@@ -14,7 +14,7 @@ from gabctl.ops.arguments import AdamWStep, Tree
 from gabctl.ops.backend import operation
 from gabctl.ops.weights import Weight
 
-Objective: TypeAlias = Callable[..., tuple[mx.array, Tree]]
+type Objective = Callable[..., tuple[mx.array, Tree]]
 
 
 @operation

@@ -103,5 +103,5 @@ class PieceCounts:
     def add(self, rows: Texts) -> None:
         self._add(rows, np.ones(len(rows), np.int64), int(rows.lengths.sum()))
 
-    def absorb(self, other: "PieceCounts") -> None:
+    def absorb(self, other: PieceCounts) -> None:
         self._add(*other._as_rows(), other._distinct)

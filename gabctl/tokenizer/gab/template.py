@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 from msgspec.structs import replace
@@ -16,9 +15,7 @@ from gabctl.tokenizer.markers import ASSISTANT, END, END_THINK, STAND_INS, THINK
 from gabctl.tokenizer.messages import Chat, Message, write_trace
 from gabctl.tokenizer.template import ChatTemplate, Trace
 from gabctl.tokenizer.texts import Texts
-
-if TYPE_CHECKING:
-    from gabctl.tokenizer.gab.vocabulary import BytePairs
+lazy from gabctl.tokenizer.gab.vocabulary import BytePairs
 
 # A noncharacter. The Jinja text puts it inside a marker that someone typed, so that the marker is not matched; an
 # exported tokenizer's normalizer, which runs after that matching, takes it out again.
@@ -28,7 +25,7 @@ _NO_TOOLS = "Gab's chat template cannot hold {}. Use a model whose template has 
 
 
 class GabTemplate(ChatTemplate):
-    def __init__(self, vocabulary: "BytePairs") -> None:
+    def __init__(self, vocabulary: BytePairs) -> None:
         self._vocabulary, markers = vocabulary, vocabulary.markers
         self._assistant, self._end = markers[ASSISTANT], markers[END]
         self.stop_ids = vocabulary.stop_ids

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property, lru_cache
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -15,9 +15,8 @@ from gabctl.tokenizer.gab.template import GabTemplate
 from gabctl.tokenizer.markers import ASSISTANT, END, END_OF_TEXT, STAND_INS, USER
 from gabctl.tokenizer.texts import LONGEST_WHOLE, MARKED, Texts
 from gabctl.tokenizer.vocabulary import Vocabulary
-
-if TYPE_CHECKING:
-    from gabctl.tokenizer.gab.encoder import Encoder
+lazy from gabctl.tokenizer.gab.encoder import Encoder
+lazy from gabctl.tokenizer.gab.sections import cut_sections
 
 # Up to this many bytes, running the rules uncompiled is quicker than loading the compiler.
 _SHORT_BYTES = 1 << 15
@@ -45,8 +44,6 @@ class SplitByRules(Vocabulary):
     def cut(self, text: bytes, *, marked: bool, undecided: int = 0) -> list[bytes]:
         if len(text) <= LONGEST_WHOLE:
             return [text]
-        from gabctl.tokenizer.gab.sections import cut_sections
-
         return cut_sections(text, self.rules, marked, undecided)
 
 
@@ -96,9 +93,7 @@ class BytePairs(SplitByRules):
         return np.array([number for piece in pieces for number in self.encode_piece(piece)], np.int32)
 
     @cached_property
-    def _encoder(self) -> "Encoder":
-        from gabctl.tokenizer.gab.encoder import Encoder
-
+    def _encoder(self) -> Encoder:
         return Encoder(self.rules, self.merges, self.dtype)
 
     def encode_rows(self, rows: Texts, *, separate: bool = False) -> tuple[np.ndarray, np.ndarray]:

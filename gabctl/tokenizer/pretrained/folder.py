@@ -1,12 +1,13 @@
 """Reading the tokenizer's files in an open model's folder."""
 
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
 from gabctl.errors import InputError
 from gabctl.tokenizer.vocabulary import Vocabulary
+lazy from gabctl.tokenizer.pretrained.vocabulary import VERSION, PretrainedVocabulary, Stored
 
 TOKENIZER_FILES = (
     "tokenizer.json",
@@ -17,7 +18,6 @@ TOKENIZER_FILES = (
 )
 _SPECIAL_TOKENS = "bos_token", "eos_token", "unk_token", "pad_token"
 _LARGEST_FILE = 64 << 20
-_Fields = TypeVar("_Fields")
 
 
 class _Token(msgspec.Struct):
@@ -49,7 +49,7 @@ def read_bounded(path: Path) -> bytes:
     return text
 
 
-def _read(path: Path, kind: type[_Fields]) -> _Fields:
+def _read[Fields](path: Path, kind: type[Fields]) -> Fields:
     """A file that is missing has no fields."""
     try:
         return msgspec.json.decode(read_bounded(path).decode("utf-8-sig") if path.exists() else "{}", type=kind)
@@ -70,8 +70,6 @@ def _template(path: Path, config: _Config) -> str | None:
 
 def read_tokenizer_folder(folder: Path) -> Vocabulary:
     """The vocabulary in a folder's `tokenizer.json`, with the template and stop ids from the files beside it."""
-    from gabctl.tokenizer.pretrained.vocabulary import VERSION, PretrainedVocabulary, Stored
-
     path = folder / "tokenizer.json"
     if not path.exists():
         raise InputError(f"{folder} has no tokenizer.json. Save the model's tokenizer there with Transformers.")

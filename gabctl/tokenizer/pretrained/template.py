@@ -11,7 +11,7 @@ import secrets
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -23,9 +23,7 @@ from gabctl.tokenizer.pretrained.probing import probe
 from gabctl.tokenizer.pretrained.sandbox import SandboxedTemplate
 from gabctl.tokenizer.template import ChatTemplate, Trace
 from gabctl.tokenizer.texts import Texts, fingerprint_of, shared_length, to_utf8
-
-if TYPE_CHECKING:
-    from gabctl.tokenizer.pretrained.vocabulary import PretrainedVocabulary
+lazy from gabctl.tokenizer.pretrained.vocabulary import PretrainedVocabulary
 
 # While a template runs, a typed marker is this number and its own bytes in hexadecimal, which no filter disturbs.
 _SECRET = secrets.randbits(128)
@@ -49,7 +47,7 @@ _DEFAULT = """{{- START -}}
 {%- endif -%}"""
 
 
-def _default_template(vocabulary: "PretrainedVocabulary") -> str:
+def _default_template(vocabulary: PretrainedVocabulary) -> str:
     start, stop = (
         json.dumps("".join(name for name, number in vocabulary.markers.items() if number in ids))
         for ids in (vocabulary.start_ids, [vocabulary.separator])
@@ -64,7 +62,7 @@ def _revealed(text: str) -> str:
 class JinjaTemplate(ChatTemplate):
     spells_traces = True
 
-    def __init__(self, vocabulary: "PretrainedVocabulary", source: str | None) -> None:
+    def __init__(self, vocabulary: PretrainedVocabulary, source: str | None) -> None:
         self._vocabulary, self._backend, markers = vocabulary, vocabulary.backend, vocabulary.markers
         self.improvised, self.jinja = source is None, source or _default_template(vocabulary)
         self.fingerprint = fingerprint_of(json.dumps([self.jinja, vocabulary.special_tokens], sort_keys=True).encode())

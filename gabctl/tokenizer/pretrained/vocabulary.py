@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import chain, islice, pairwise
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
@@ -16,9 +16,8 @@ from gabctl.tokenizer.gab.merging import MOST_IDS
 from gabctl.tokenizer.pretrained.backend import Backend, merge_pairs
 from gabctl.tokenizer.texts import CLOSES, CONTINUES, LONGEST_WHOLE, MARKED, Texts
 from gabctl.tokenizer.vocabulary import Vocabulary
-
-if TYPE_CHECKING:
-    from gabctl.tokenizer.template import ChatTemplate
+lazy from gabctl.tokenizer.pretrained.template import JinjaTemplate
+lazy from gabctl.tokenizer.template import ChatTemplate
 
 VERSION = 1
 Id = Annotated[int, msgspec.Meta(ge=0, lt=MOST_IDS)]
@@ -109,12 +108,10 @@ class PretrainedVocabulary(Vocabulary):
         parts = [fields.get("normalizer"), fields.get("pre_tokenizer"), fields["model"]["vocab"]]
         return msgspec.json.encode([*parts, merge_pairs(fields["model"]), self.added], order="sorted")
 
-    def _make_template(self) -> "ChatTemplate":
-        from gabctl.tokenizer.pretrained.template import JinjaTemplate
-
+    def _make_template(self) -> ChatTemplate:
         return JinjaTemplate(self, self._stored.chat_template)
 
-    def tuned(self) -> "PretrainedVocabulary":
+    def tuned(self) -> PretrainedVocabulary:
         learnt = {"chat_template": self.template.jinja, "stop_ids": sorted(self.template.stop_ids)}
         return PretrainedVocabulary(msgspec.structs.replace(self._stored, **learnt))
 

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from functools import cached_property
 from math import prod
 from pathlib import Path
-from typing import TypeAlias
 
 import mlx.core as mx
 import numpy as np
@@ -14,9 +13,9 @@ from gabctl import ops
 from gabctl.formats import StoredModel, release
 from gabctl.train.recipe import Recipe
 
-Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
-Arrays: TypeAlias = Mapping[str, np.ndarray]
-Assemble: TypeAlias = Callable[[ops.Tree], Mapping[str, ops.Weight]]
+type Shapes = Mapping[str, tuple[int, ...]]
+type Arrays = Mapping[str, np.ndarray]
+type Assemble = Callable[[ops.Tree], Mapping[str, ops.Weight]]
 
 
 def zeros(shapes: Shapes) -> ops.Tree:

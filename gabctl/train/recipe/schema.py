@@ -5,7 +5,7 @@ A default outside its own range, such as 0 steps, means that the value is worked
 
 from collections.abc import Iterator
 from dataclasses import fields
-from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from msgspec import Meta, Struct, defstruct, field, structs
 
@@ -16,13 +16,13 @@ VERSION = 1
 LENGTH_KEYS = "steps", "tokens", "epochs"
 READING_KEYS = "field", "prompt_field", "reply_field", "roles", "include", "exclude", "skip_bad"
 
-Notes: TypeAlias = list[tuple[int, str]]  # what to tell the user about a recipe once it is sure to run, by log level
+type Notes = list[tuple[int, str]]  # what to tell the user about a recipe once it is sure to run, by log level
 
 Count = Annotated[int, Meta(ge=1, le=2**53)]
 NotNegative = Annotated[float, Meta(ge=0, le=1e30)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 Decay = Annotated[float, Meta(ge=0, lt=1)]
-KeepBest: TypeAlias = bool | Literal["significant"] | None
+type KeepBest = bool | Literal["significant"] | None
 
 
 def about(text: str) -> Meta:
@@ -62,7 +62,7 @@ def _model_keys() -> Iterator[tuple[str, Any, Any]]:
 
 
 if TYPE_CHECKING:
-    ModelSettings: TypeAlias = Any
+    ModelSettings = Any
 else:
     ModelSettings = defstruct("ModelSettings", _model_keys(), bases=(Table,), frozen=True)
 

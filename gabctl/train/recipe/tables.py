@@ -4,7 +4,7 @@ import re
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import msgspec
 
@@ -13,7 +13,7 @@ from gabctl.train.recipe.schema import KEYS, LENGTH_KEYS, VERSION, Recipe, help_
 from gabctl.train.recipe.suggestions import meant_key
 from gabctl.train.recipe.writing import toml_value
 
-Tables: TypeAlias = dict[str, dict[str, Any]]
+type Tables = dict[str, dict[str, Any]]
 
 _LARGEST_FILE = 2**20
 _ALTERNATIVES = {"train": LENGTH_KEYS, "data": ("path", "mix", "files")}
@@ -82,7 +82,7 @@ def parse_changes(changes: Sequence[str]) -> Tables:
         _check_key(key, "--set")
         try:
             value = tomllib.loads(f"value = {text}")["value"]
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             value = text
         if KEYS[key].__origin__ is str and not isinstance(value, str):
             value = text

@@ -4,13 +4,11 @@ import os
 import re
 from collections.abc import Iterator
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from gabctl.data.corpus.sources import Stream, Unreadable
-
-if TYPE_CHECKING:
-    from gabctl.data.corpus.blocks import Block
-    from gabctl.data.corpus.records import Reading
+lazy from gabctl.data.corpus.blocks import Block
+lazy from gabctl.data.corpus.records import Reading
 
 
 class Format(NamedTuple):
@@ -60,7 +58,7 @@ def format_of(name: str) -> Format | None:
     return SUFFIXES.get(suffix_of(name) or _BARE_NAMES.get(name.lower().rpartition("/")[2], ""))
 
 
-def read_blocks(stream: Stream, reading: "Reading", vocabulary: object) -> Iterator["Block"]:
+def read_blocks(stream: Stream, reading: Reading, vocabulary: object) -> Iterator[Block]:
     guesses = (entry for entry in FORMATS if entry.magic is not None and re.match(entry.magic, stream.head))
     chosen = format_of(stream.source.name) or next(guesses)
     if reading.chat and not chosen.conversations:

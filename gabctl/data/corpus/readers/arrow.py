@@ -7,6 +7,7 @@ from functools import partial
 from typing import IO
 
 import pyarrow as pa
+lazy import pyarrow.parquet as pq
 
 from gabctl.data.corpus.blocks import BLOCK_BYTES, RECORD_FAULTS, Block, Parsed
 from gabctl.data.corpus.readers.arrow_types import row_restorer
@@ -44,8 +45,6 @@ def _layout(schema: pa.Schema, reading: Reading) -> Layout:
 
 
 def _parquet_batches(file: IO[bytes], reading: Reading) -> _Batches:
-    import pyarrow.parquet as pq
-
     table = pq.ParquetFile(file, buffer_size=BLOCK_BYTES, pre_buffer=False)
     layout = _layout(table.schema_arrow, reading)
     size, done = os.fstat(file.fileno()).st_size, 0

@@ -17,7 +17,7 @@ Restore = Callable[[Any], Any]
 def _decode(name: str, text: str) -> Any:
     try:
         value = json.loads(text, parse_float=Number)
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         raise BadRecord(f'"{name}" has the type JSON, but is not valid JSON. Mend the row') from None
     # `datasets` stores a string that is itself JSON without quotes, so in a message only parts are structure.
     is_parts = type(value) is list and value and all(type(part) is dict and "type" in part for part in value)

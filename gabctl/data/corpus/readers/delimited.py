@@ -11,6 +11,8 @@ from itertools import chain, islice, pairwise
 from statistics import mode
 from typing import Any, NamedTuple
 
+lazy import clevercsv
+
 from gabctl.data.corpus.blocks import BLOCK_BYTES, LARGEST_RECORD, Block
 from gabctl.data.corpus.readers import suffix_of
 from gabctl.data.corpus.readers.buffer import is_binary
@@ -66,8 +68,6 @@ def _rows(lines: Iterable[str], dialect: Dialect, number: int = 1) -> Iterator[R
 
 def _dialects(sample: str) -> Iterator[Dialect]:
     """The likeliest first. For each delimiter, the usual quoting comes before any other."""
-    import clevercsv
-
     start = sample[:_DETECTED_CHARACTERS].encode(errors="replace").decode()
     detected = None
     with suppress(clevercsv.Error):
@@ -165,7 +165,7 @@ def holds_table(stream: Stream, reading: Reading) -> bool:
         lines = io.StringIO(_decoder(stream.head).decode(stream.head)).readlines()[:TOP_ROWS]
         for delimiter in delimiters:
             for (_, names), (_, below) in pairwise(islice(_rows(lines, {"delimiter": delimiter}), 5)):
-                if _looks_like_header(names, below):
+                if not isinstance(names, BadRecord) and _looks_like_header(names, below):
                     with suppress(BadRecord):
                         return bool(asked_for or find_layout(tuple(names), reading))
     return False

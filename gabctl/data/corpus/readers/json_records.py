@@ -42,7 +42,7 @@ def _decode_slowly(text: bytes) -> Any:
     except json.JSONDecodeError as error:
         cause = error.msg.removesuffix(" at").lower()
         raise BadRecord(f"the record is not valid JSON ({cause} at character {error.pos + 1}). Mend it") from None
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         raise BadRecord("the record is nested too deeply, or has a number that is too long. Remove it") from None
 
 
@@ -52,7 +52,7 @@ def _parse_json(name: str, line: int, records: list[bytes], lines_between: int, 
         try:
             try:
                 record = decode(text)
-            except (ValueError, RecursionError):
+            except ValueError, RecursionError:
                 if not text.removeprefix(BYTE_ORDER_MARK).strip():
                     continue
                 record = _decode_slowly(text)

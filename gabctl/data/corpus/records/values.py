@@ -64,7 +64,7 @@ def as_json(value: Any, name: str) -> Any:
     """A structure, which may be given as JSON text, in plain Python types."""
     try:
         return json.loads(value if type(value) is str else _encoded(value, name))
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         raise BadRecord(
             f'"{name}" is not valid JSON. Mend it, or rename the field if it means something else'
         ) from None

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeAlias
 
 import mlx.core as mx
 import numpy as np
@@ -12,7 +11,7 @@ from gabctl.ops.cpu.attention.kv_cache import cached_spans, room
 from gabctl.ops.cpu.runtime.autodiff import Recorder, checked_ids, memory_of, recorder
 from gabctl.ops.cpu.runtime.program import program
 
-Step: TypeAlias = Callable[[mx.array, Continuations], mx.array]
+type Step = Callable[[mx.array, Continuations], mx.array]
 
 _RECORDINGS = 8  # each holds the activations of its step, about 1 MB a sequence for Gab 1B
 

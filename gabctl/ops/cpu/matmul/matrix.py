@@ -46,7 +46,7 @@ class Matrix:
         return BITS[self.kind]
 
     @property
-    def T(self) -> "Matrix":
+    def T(self) -> Matrix:
         return Matrix(self.table, self.kind, self.columns, self.rows, self.row_bytes, not self.transposed, self.owner)
 
 

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -18,8 +18,8 @@ from gabctl.ops.cpu.runtime.arena import Arena
 from gabctl.ops.cpu.runtime.program import program
 
 # Takes the gradient of each output; returns that of each input.
-Backward: TypeAlias = Callable[..., Sequence[mx.array]]
-Forward: TypeAlias = Callable[..., tuple[Sequence[mx.array], Backward]]
+type Backward = Callable[..., Sequence[mx.array]]
+type Forward = Callable[..., tuple[Sequence[mx.array], Backward]]
 
 _SMALL = 1 << 20  # up to this many values, copying unset memory into MLX is quicker than asking its thread for some
 

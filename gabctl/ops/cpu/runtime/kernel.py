@@ -49,7 +49,7 @@ def _numba_type(annotation: Any, dtypes: Iterator[np.dtype]) -> Any:
     if isinstance(annotation, type):
         members = [_numba_type(member, dtypes) for member in annotation.__annotations__.values()]
         return types.BaseTuple.from_types(members, annotation)
-    memory = get_args(annotation)[1]
+    memory = get_args(annotation.__value__)[1]
     return (ArrayType if memory.is_array else types.CPointer)(numba.from_dtype(memory.dtype or next(dtypes)))
 
 
@@ -62,7 +62,7 @@ def _leaves(path: str, annotation: Any) -> list[tuple[str, Any]]:
         return [(path, annotation)]
     if isinstance(annotation, type):
         return [leaf for name, kind in annotation.__annotations__.items() for leaf in _leaves(f"{path}.{name}", kind)]
-    memory = get_args(annotation)[1]
+    memory = get_args(annotation.__value__)[1]
     return [(path, memory)] + [(path, None)] * (3 * memory.is_array)
 
 

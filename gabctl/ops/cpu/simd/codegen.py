@@ -133,7 +133,7 @@ def register(function: Any, patterns: list[tuple[Any, ...]], result: Any, emit: 
                 return SimpleNamespace(**{name: builder.extract_value(value, i) for i, name in enumerate(kind.fields)})
             return value
 
-        values = list(map(plain, values, signature.args))
+        values = list(map(plain, values, signature.args, strict=False))
         code = Code(builder.block)
         code.kinds = signature.args
         value = emit(code, *values)

@@ -4,7 +4,7 @@ Nothing checks bounds. An argument that was None is a null pointer or array, whi
 """
 
 import operator
-from typing import Annotated, Any, NamedTuple, TypeAlias
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
@@ -24,16 +24,16 @@ class Memory(NamedTuple):
     checked: bool = True
 
 
-F32: TypeAlias = Annotated[Any, Memory(np.float32)]
-I32: TypeAlias = Annotated[Any, Memory(np.int32)]
-I64: TypeAlias = Annotated[Any, Memory(np.int64)]
-Bytes: TypeAlias = Annotated[Any, Memory(np.uint8)]
-Floats: TypeAlias = Annotated[Any, Memory(None)]
-Words: TypeAlias = Annotated[Any, Memory(np.float32, checked=False)]  # any type, moved 32 bits at a time
-F32Array: TypeAlias = Annotated[Any, Memory(np.float32, is_array=True)]
-I32Array: TypeAlias = Annotated[Any, Memory(np.int32, is_array=True)]
-I64Array: TypeAlias = Annotated[Any, Memory(np.int64, is_array=True)]
-FloatArray: TypeAlias = Annotated[Any, Memory(None, is_array=True)]
+type F32 = Annotated[Any, Memory(np.float32)]
+type I32 = Annotated[Any, Memory(np.int32)]
+type I64 = Annotated[Any, Memory(np.int64)]
+type Bytes = Annotated[Any, Memory(np.uint8)]
+type Floats = Annotated[Any, Memory(None)]
+type Words = Annotated[Any, Memory(np.float32, checked=False)]  # any type, moved 32 bits at a time
+type F32Array = Annotated[Any, Memory(np.float32, is_array=True)]
+type I32Array = Annotated[Any, Memory(np.int32, is_array=True)]
+type I64Array = Annotated[Any, Memory(np.int64, is_array=True)]
+type FloatArray = Annotated[Any, Memory(None, is_array=True)]
 
 
 class ArrayType(Record):
