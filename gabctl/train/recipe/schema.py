@@ -14,7 +14,7 @@ from gabctl.model.families import FAMILIES, SHAPE
 
 VERSION = 1
 LENGTH_KEYS = "steps", "tokens", "epochs"
-READING_KEYS = "field", "prompt_field", "reply_field", "roles", "include", "exclude", "skip_bad"
+READING_KEYS = "field", "prompt_fields", "reply_field", "roles", "include", "exclude", "skip_bad"
 
 type Notes = list[tuple[int, str]]  # what to tell the user about a recipe once it is sure to run, by log level
 
@@ -76,7 +76,7 @@ class DataSettings(Table, frozen=True):
         about('share of the files to hold out; default: "auto", as `shard` does, with keep_best, else 0.01'),
     ] = None
     field: Annotated[str, about("for files: as --field")] = ""
-    prompt_field: Annotated[str, about("for files: as --prompt-field")] = ""
+    prompt_fields: Annotated[tuple[str, ...], about("for files: as --prompt-field")] = ()
     reply_field: Annotated[str, about("for files: as --reply-field")] = ""
     roles: Annotated[dict[str, str], about('for files: as --role, written { theirs = "ours" }')] = {}
     include: Annotated[tuple[str, ...], about("for files: as --include")] = ()
