@@ -25,6 +25,12 @@ class Batch(NamedTuple):
     targets: mx.array  # int32: the id that follows each one, or -1 where nothing is scored
     starts: mx.array | None = None  # int32: where each token's conversation starts, in rows that hold several
     real: mx.array | None = None  # bool: False for padding
+    shared: mx.array | None = None  # int32: how many of the row's first tokens each token's conversation opens with
+    most_scored: int = 0  # a bound on the scored tokens, if one is known. Each new value compiles again on a GPU
+
+    @property
+    def rows(self) -> ops.Rows:
+        return ops.Rows(self.ids.shape[0], self.starts, self.shared)
 
 
 class Losses(NamedTuple):
@@ -173,9 +179,9 @@ class Transformer:
         """`scale` times the summed cross-entropy, with training's routing and with dropout from a uint32 `seed`."""
         routing = ops.Routing(capacity_factor, None if batch.real is None else batch.real.flatten())
         dropout = ops.Dropout(self.config.dropout, seed) if self.config.dropout else None
-        run = Pass(ops.Rows(batch.ids.shape[0], batch.starts), self.precision, routing, dropout)
-        h = self(batch.ids.flatten(), run)
-        cross_entropy = ops.cross_entropy(h, self.output, batch.targets.flatten(), scale, self.precision)
+        run = Pass(batch.rows, self.precision, routing, dropout)
+        h, targets = ops.scored_only(self(batch.ids.flatten(), run), batch.targets.flatten(), batch.most_scored)
+        cross_entropy = ops.cross_entropy(h, self.output, targets, scale, self.precision)
         if not run.stats:
             return Losses(cross_entropy, None)
         balance, z, load = (mx.stack(list(per_block)) for per_block in zip(*run.stats, strict=True))
@@ -186,8 +192,7 @@ class Transformer:
 
         An objective may weight these in any way: the gradient follows.
         """
-        h = self(batch.ids.flatten(), Pass(ops.Rows(batch.ids.shape[0], batch.starts), self.precision))
-        logprobs = ops.logprobs(h, self.output, batch.targets.flatten(), self.precision)
+        logprobs = ops.logprobs(self.hidden(batch), self.output, batch.targets.flatten(), self.precision)
         return self._checked(0 - logprobs.reshape(batch.ids.shape))
 
     def logits(self, ids: Sequence[int]) -> mx.array:
@@ -197,7 +202,7 @@ class Transformer:
 
     def hidden(self, batch: Batch) -> mx.array:
         """Each token's final state, `[tokens, dim]`, for callers that want the logits of a few tokens at a time."""
-        return self(batch.ids.flatten(), Pass(ops.Rows(batch.ids.shape[0], batch.starts), self.precision))
+        return self(batch.ids.flatten(), Pass(batch.rows, self.precision))
 
     def unembed(self, h: mx.array) -> mx.array:
         """The logits of final states."""

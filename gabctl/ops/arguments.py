@@ -81,6 +81,9 @@ class Rows:
 
     count: int
     starts: mx.array | None = None  # int32 [count, length]: the first position in its row that each token may attend to
+    # int32 [count, length], with `starts`: how many of its row's first tokens each token's conversation also opens
+    # with. They are not repeated: it attends to them where they are, and its positions count on from them.
+    shared: mx.array | None = None
 
 
 @dataclass(eq=False)

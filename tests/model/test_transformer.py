@@ -107,6 +107,32 @@ def test_packed_conversations_do_not_see_each_other(backend):
     assert_close(model.token_losses(Batch(ids, targets, starts))[:, 83:], alone, 2e-5)
 
 
+@pytest.mark.parametrize("config", [DENSE, GRANITE])
+def test_a_shared_opening_gives_the_loss_and_gradients_of_whole_conversations(backend, config):
+    texts = [IDS[:30], np.r_[IDS[:12], IDS[40:55]], np.r_[IDS[:7], IDS[60:80]]]
+
+    def trained(skipped, most_scored):
+        lengths = [len(text) - 1 - skip for text, skip in zip(texts, skipped, strict=True)]
+        ids = np.concatenate([text[skip:-1] for text, skip in zip(texts, skipped, strict=True)])
+        replies = [np.where(np.arange(len(text)) > 15, text, -1)[1:] for text in texts]
+        targets = np.concatenate([reply[skip:] for reply, skip in zip(replies, skipped, strict=True)])
+        starts, shared = (np.repeat(values, lengths) for values in (np.cumsum(lengths) - lengths, skipped))
+        ids, targets, starts, shared = (mx.array(row[None], mx.int32) for row in (ids, targets, starts, shared))
+        batch = Batch(ids, targets, starts, None, shared if any(skipped) else None, most_scored)
+
+        def objective(weights):
+            loss, _ = Transformer(config, weights).training_losses(batch, mx.array(0.1), 0, mx.array(0, mx.uint32))
+            return loss, {"loss": loss}
+
+        weights = {name: ops.own(weight.astype(np.float32)) for name, weight in stored_weights(config).items()}
+        report, gradients = ops.accumulator(objective)(weights, {k: ops.zeros(w.shape) for k, w in weights.items()})
+        return report | gradients
+
+    found, expected = trained([0, 12, 7], 40), trained([0, 0, 0], 0)
+    for name in expected:
+        assert_close(found[name], expected[name], 2e-5, name)
+
+
 def test_padding_takes_no_capacity_and_no_part_in_the_routing_losses(backend):
     model, ids, targets = build(MIXTURE), mx.array(IDS[None, :60]), mx.array(IDS[None, 1:61])
     real = mx.arange(60)[None] < 25

@@ -69,7 +69,12 @@ def _join_heads(mixed: mx.array) -> mx.array:
 
 
 def _attend_rows(qkv: list[mx.array], weights: AttentionWeights, rows: Rows, dropout: Dropout | None) -> mx.array:
-    q, k, v = _split_heads(qkv, weights, rows.count, 0)
+    if rows.starts is None or rows.shared is None:
+        q, k, v = _split_heads(qkv, weights, rows.count, 0)
+    else:  # RoPE takes an offset for each row, so each token becomes a row while it is rotated
+        offsets = (rows.shared + mx.arange(rows.starts.shape[1]) - rows.starts).flatten()
+        rotated = _split_heads(qkv, weights, len(offsets), mx.stop_gradient(offsets))
+        q, k, v = (part.reshape(*rows.starts.shape, -1, weights.head_dim).swapaxes(1, 2) for part in rotated)
     scale = _scale(weights)
     if rows.starts is None and dropout is None:
         return _join_heads(mx.fast.scaled_dot_product_attention(q, k, v, scale=scale, mask="causal"))
@@ -77,6 +82,8 @@ def _attend_rows(qkv: list[mx.array], weights: AttentionWeights, rows: Rows, dro
     visible = positions[:, None] >= positions
     if rows.starts is not None:
         visible = visible & (positions >= rows.starts[:, None, :, None])
+    if rows.shared is not None:
+        visible = visible | (positions < rows.shared[:, None, :, None])
     if dropout is None:
         return _join_heads(mx.fast.scaled_dot_product_attention(q, k, v, scale=scale, mask=visible))
     k, v = (mx.repeat(side, q.shape[1] // side.shape[1], axis=1) for side in (k, v))

@@ -2,9 +2,17 @@
 
 import mlx.core as mx
 
-from gabctl.ops.backend import current_device, operation
+from gabctl.ops.backend import current_device, kernels_run, operation
 from gabctl.ops.definitions.linear import compute_dtype, project
 from gabctl.ops.weights import Precision, Weight
+
+
+def scored_only(x: mx.array, targets: mx.array, most: int) -> tuple[mx.array, mx.array]:
+    """`most` tokens, among them all that are scored, so that few others get logits. The kernels skip them anyway."""
+    if kernels_run() or not 0 < most < len(targets):
+        return x, targets
+    chosen = mx.stop_gradient(mx.argsort(-targets)[:most])
+    return x[chosen], targets[chosen]
 
 
 @operation
