@@ -78,7 +78,8 @@ class Adapters(Parameters):
         """One factor of each adapter starts at zero, so the first model is the frozen one."""
         random, base, adapters = np.random.default_rng(self.recipe.train.seed), self.model.weights, {}
         for name, shape in self.shapes.items():
-            bound = shape[-1] ** -0.5 if name.removesuffix(".reduce") in self._adapted else 0
+            is_random = name.removesuffix(".reduce") in self._adapted
+            bound = is_random * self.recipe.lora.init_scale * shape[-1] ** -0.5
             adapters[name] = trainable(base[name] if name in base else random.uniform(-bound, bound, shape))
         return adapters
 

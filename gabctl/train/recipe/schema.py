@@ -150,6 +150,9 @@ class LoraSettings(Table, frozen=True):
     expert_rank: Annotated[
         int, Meta(ge=1, le=4096), about("rank for each expert; default: rank, or less for an open model's many experts")
     ] = 0
+    init_scale: Annotated[
+        Positive, about("size of the random factor at the start; above 1 the other learns faster, as in LoRA+")
+    ] = 1.0
     embedding: Annotated[bool | None, about("train the whole embedding too; default: for Gab and WikiGPT")] = None
     markers: Annotated[bool | None, about("train the chat markers' rows of it; default: for the open families")] = None
 
