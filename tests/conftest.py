@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+import mlx.core as mx
 import pytest
 from hypothesis import settings
 
@@ -90,6 +91,15 @@ def real_model():
         return Path(subprocess.check_output(program, env=_OUTER_ENVIRONMENT, text=True).strip())
 
     return fetch
+
+
+@pytest.fixture
+def uncompiled():
+    """On a CPU, `mx.compile` calls a C++ compiler for every kernel, which takes a second or two each."""
+    if ops.current_device() == "cpu":
+        mx.disable_compile()
+    yield
+    mx.enable_compile()
 
 
 @pytest.fixture(autouse=True)

@@ -108,7 +108,7 @@ def test_packed_conversations_do_not_see_each_other(backend):
 
 
 @pytest.mark.parametrize("config", [DENSE, GRANITE])
-def test_a_shared_opening_gives_the_loss_and_gradients_of_whole_conversations(backend, config):
+def test_a_shared_opening_gives_the_loss_and_gradients_of_whole_conversations(backend, uncompiled, config):
     texts = [IDS[:30], np.r_[IDS[:12], IDS[40:55]], np.r_[IDS[:7], IDS[60:80]]]
 
     def trained(skipped, most_scored):
