@@ -19,6 +19,8 @@ COUNTED = "apples shells coins stamps marbles stickers".split()
 OPENINGS = "One day", "One morning", "On Sunday", "After lunch", "Last week"
 
 _MOST_TURNS = 5  # so that every conversation fits the context
+# How often an answer comes without its trace, so that thinking can be switched off. Sums need theirs the most.
+_UNTHOUGHT = {"story": 0.2, "sum": 0.06, "small talk": 0.3}
 _SKILLS = "Tell me a short story and ask about it, or give me two numbers below 50 to add."
 _SMALL_TALK = {
     ("Hello!", "Hello", "hello", "Hi", "hi", "Hi!", "Hey", "hey", "Good morning!"): f"Hello! {_SKILLS}",
@@ -42,7 +44,7 @@ _SUM_WORDINGS = (
 
 class Exchange(NamedTuple):
     question: str
-    trace: str
+    trace: str  # empty if the answer comes at once
     answer: str
 
 
@@ -128,9 +130,10 @@ def conversations(random: Random) -> Iterator[list[Exchange]]:
         turns = []
         for topic in random.choices(["story", "sum", "small talk"], [4, 5, 1], k=random.choice([1, 2, 3])):
             if topic == "story":
-                turns += _story_questions(random, random.randint(1, 3), held_back=False)
+                exchanges = _story_questions(random, random.randint(1, 3), held_back=False)
             else:
-                turns.append(_sum_question(random, held_back=False) if topic == "sum" else _small_talk(random))
+                exchanges = [_sum_question(random, held_back=False) if topic == "sum" else _small_talk(random)]
+            turns += [one._replace(trace="") if random.random() < _UNTHOUGHT[topic] else one for one in exchanges]
         yield turns[:_MOST_TURNS]
 
 

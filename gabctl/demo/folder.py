@@ -32,7 +32,7 @@ def _chat(exchanges: Iterable[corpus.Exchange]) -> dict[str, object]:
     messages = []
     for question, trace, answer in exchanges:
         messages.append({"role": "user", "content": question})
-        messages.append({"role": "assistant", "content": f"<think>{trace}</think>{answer}"})
+        messages.append({"role": "assistant", "content": f"<think>{trace}</think>{answer}" if trace else answer})
     return {"messages": messages}
 
 
