@@ -4,14 +4,13 @@ import json
 from pathlib import Path
 
 import pytest
-from tokenizers import Tokenizer
 
 from gabctl.data import open_shards, seen_questions
 from gabctl.errors import InputError
 from gabctl.tokenizer import Chat, Message, read_vocabulary
 from tests.data.corpora import VOCAB, json_lines, prose, write_documents
 from tests.data.recipe import RECIPE
-from tests.tokenizer.open_models import KINDS, write_tokenizer
+from tests.tokenizer.open_models import KINDS, byte_level, library, write_tokenizer
 
 ENGLISH = [f"the keeper counted {number} ships before the storm" for number in range(200)]
 CHINESE = "灯塔看守人在冬季风暴来临前数了船。\n" * 200
@@ -56,9 +55,8 @@ def test_documents_have_the_librarys_ids_between_the_models_own_start_and_end(ga
     file = write_tokenizer(Path("model"), kind) / "tokenizer.json"
     documents = ["A short one.", prose(0, 12_000), "And the last."]
     made = sharded(gabctl, write_documents("a.jsonl", documents), "-v", file, "--val-fraction", 0)
-    library = Tokenizer.from_file(str(file))
-    end = library.token_to_id("<|endoftext|>" if kind == "dated" else "</s>")
-    expected = [number for text in documents for number in (*library.encode(text).ids, end)]
+    encode, end = library(file, start=True), 0 if kind == "dated" else 2
+    expected = [number for text in documents for number in (*encode(text), end)]
     assert len(made.train) > 3 == made.manifest.documents
     assert made.train.read(0, 10**7).tolist() == expected
 
@@ -69,16 +67,14 @@ def test_a_held_out_tail_goes_on_from_its_head(gabctl, kind):
     made = sharded(gabctl, "-", "-v", file, stdin=prose(0, 300))
     assert made.manifest.val_documents == 1
     whole = [*made.train[0].ids.tolist(), *made.val[0].ids.tolist()]
-    assert whole[:-1] == Tokenizer.from_file(str(file)).encode(prose(0, 300)).ids
+    assert whole[:-1] == library(file, start=True)(prose(0, 300))
 
 
 def test_ids_above_65535_are_kept(gabctl):
     file = write_tokenizer(Path("model"), "dated") / "tokenizer.json"
-    library = Tokenizer.from_file(str(file))
-    library.add_tokens([f"[{number}]" for number in range(66_000)])
-    library.save(str(file))
+    file.write_text(json.dumps(byte_level([f"[{number}]" for number in range(66_000)])))
     ids = sharded(gabctl, "-", "-v", file, "--val-fraction", 0, stdin="The [65999] ships").train[0].ids.tolist()
-    assert ids[:-1] == library.encode("The [65999] ships").ids
+    assert ids[:-1] == library(file)("The [65999] ships")
     assert max(ids) > 65_535
 
 

@@ -1,13 +1,9 @@
 """Small tokenizers and chat templates with the traits of open models', in folders laid out as theirs are."""
 
 import json
+from pathlib import Path
 
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
-
-CORPUS = [
-    "The keeper counted 365 ships before the storms.\n\nUser: What is 20 + 22?\nAssistant: That makes 42.",
-    "system user assistant tool think <think>a</think>. </s> <s> [INST] <|im_end|> é 你好 Привет,  world!\n",
-] * 3
+import tokenizers
 
 # A default system message with today's date, and no start token.
 DATED = """{%- if messages[0].role != "system" -%}
@@ -47,40 +43,28 @@ HEADED = """{% for m in messages %}
 <|assistant|>
 {% endif %}"""
 
-_WORDS = r" ?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+\n*|\s*\n|\s+(?!\S)|\s+"
+
+def library(path, start=False):
+    """The function from a text to the ids that the Tokenizers library gives it."""
+    tokenizer = tokenizers.Tokenizer.from_file(str(path))
+    ready = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+    return lambda text: ready.encode(text, add_special_tokens=start).ids
 
 
 def byte_level(added=()):
-    tokenizer = Tokenizer(models.BPE())
-    spelling = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(_WORDS), "isolated"), spelling])
-    tokenizer.decoder, tokenizer.post_processor = decoders.ByteLevel(), processors.ByteLevel(trim_offsets=True)
-    settings = {"initial_alphabet": spelling.alphabet(), "special_tokens": ["<|endoftext|>"], "show_progress": False}
-    tokenizer.train_from_iterator(CORPUS, trainers.BpeTrainer(vocab_size=400, **settings))
-    tokenizer.add_special_tokens(["<|im_start|>", "<|im_end|>"])
-    tokenizer.add_tokens([AddedToken(name, normalized=False) for name in added])
-    return tokenizer
+    fields = json.loads(Path(__file__).with_name("byte-level.json").read_bytes())
+    last = fields["added_tokens"][-1]
+    for number, name in enumerate(added, last["id"] + 1):
+        fields["added_tokens"].append(last | {"id": number, "content": name, "special": False})
+    return fields
 
 
 def sentence_piece(legacy):
     """A legacy one puts a space after every marker, and the other only at the start."""
-    learner = Tokenizer(models.BPE())
-    learner.pre_tokenizer = pre_tokenizers.Metaspace()
-    learner.train_from_iterator([text.replace("\n", " ") for text in CORPUS], trainers.BpeTrainer(show_progress=False))
-    learnt = json.loads(learner.to_str())["model"]
-    markers = ["<unk>", "<s>", "</s>"]
-    names = dict.fromkeys([*markers, *(f"<0x{byte:02X}>" for byte in range(256)), *learnt["vocab"]])
-    vocab, merges = {name: n for n, name in enumerate(names)}, [tuple(pair) for pair in learnt["merges"]]
-    tokenizer = Tokenizer(models.BPE(vocab, merges, unk_token="<unk>", byte_fallback=True, fuse_unk=True))
-    if legacy:
-        tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
-    else:
-        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
-    tokenizer.decoder = decoders.Sequence(steps)
-    tokenizer.add_special_tokens(markers)
-    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
-    return tokenizer
+    fields = json.loads(Path(__file__).with_name("sentence-piece.json").read_bytes())
+    steps = [{"type": "Prepend", "prepend": "▁"}, {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}]
+    older = {"normalizer": {"type": "Sequence", "normalizers": steps}, "pre_tokenizer": None}
+    return fields | older if legacy else fields
 
 
 _ENDS = {"bos_token": {"content": "<s>", "__type": "AddedToken"}, "eos_token": "</s>"}
@@ -99,6 +83,6 @@ KINDS = {
 def write_tokenizer(folder, kind, **config):
     make, usual = KINDS[kind]
     folder.mkdir(parents=True, exist_ok=True)
-    make().save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer.json").write_text(json.dumps(make()))
     (folder / "tokenizer_config.json").write_text(json.dumps(usual | config))
     return folder

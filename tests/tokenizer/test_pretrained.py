@@ -7,14 +7,13 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import Tokenizer
 
 from gabctl.errors import InputError
 from gabctl.infer.prompts import encode_prompt
 from gabctl.tokenizer import Chat, Message, parse_vocabulary, read_tokenizer_folder, read_vocabulary, streams
 from gabctl.tokenizer.texts import CLOSES, CONTINUES, MARKED, Texts
 from tests.tokenizer.conversations import WORDS
-from tests.tokenizer.open_models import write_tokenizer
+from tests.tokenizer.open_models import library, write_tokenizer
 
 MARKERS = ["<|im_end|>", "<|endoftext|>", "</s>", "<s>"]
 texts = st.lists(st.sampled_from(WORDS) | st.characters(codec="utf-8", exclude_characters="▁"), max_size=20).map(
@@ -25,7 +24,7 @@ texts = st.lists(st.sampled_from(WORDS) | st.characters(codec="utf-8", exclude_c
 @pytest.fixture(scope="module", params=["dated", "bracketed", "headed"])
 def pair(request, tmp_path_factory):
     folder = write_tokenizer(tmp_path_factory.mktemp("tokenizer"), request.param)
-    return read_tokenizer_folder(folder), Tokenizer.from_file(str(folder / "tokenizer.json"))
+    return read_tokenizer_folder(folder), library(folder / "tokenizer.json")
 
 
 def edit(path, change):
@@ -36,9 +35,9 @@ def edit(path, change):
 
 @given(text=texts)
 def test_ids_are_the_librarys_and_their_bytes_spell_the_text(pair, text):
-    vocabulary, library = pair
+    vocabulary, reference = pair
     ids = vocabulary.encode("a" + text).tolist()
-    assert ids == library.encode("a" + text, add_special_tokens=False).ids
+    assert ids == reference("a" + text)
     assert vocabulary.decode(ids) == f"a{text}".encode()
     assert (
         vocabulary.decode(vocabulary.encode_utf8(f" {text}".encode(), continues=True), continues=True).decode()
@@ -55,9 +54,9 @@ def test_a_marker_in_plain_text_stays_text(pair):
 
 
 def test_sections_and_streams_give_the_ids_of_the_whole_text(pair, monkeypatch):
-    vocabulary, library = pair
+    vocabulary, reference = pair
     text = "".join(random.Random(0).choices([*WORDS, *MARKERS, "storms.\n", "1234567"], k=20_000))
-    expected = library.encode(text, add_special_tokens=False).ids
+    expected = reference(text)
     sections = vocabulary.cut(text.encode(), marked=True)
     assert len(sections) > 8
     assert vocabulary.cut(text.encode()[:50_000], marked=True)[:4] == sections[:4]
@@ -116,10 +115,9 @@ def test_a_stored_vocabulary_of_version_1_keeps_its_ids_and_fingerprints():
 
 def test_a_files_own_truncation_and_padding_are_not_applied(tmp_path):
     expected = read_tokenizer_folder(write_tokenizer(tmp_path, "base")).encode("one two three").tolist()
-    library = Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
-    library.enable_truncation(2)
-    library.enable_padding(length=50)
-    library.save(str(tmp_path / "tokenizer.json"))
+    truncation = {"direction": "Right", "max_length": 2, "strategy": "LongestFirst", "stride": 0}
+    padding = {"strategy": {"Fixed": 50}, "direction": "Right", "pad_id": 0, "pad_type_id": 0, "pad_token": "!"}
+    edit(tmp_path / "tokenizer.json", lambda file: file.update(truncation=truncation, padding=padding))
     assert read_tokenizer_folder(tmp_path).encode("one two three").tolist() == expected
 
 

@@ -3,16 +3,19 @@
 import os
 import re
 import secrets
-from collections.abc import Iterable
+from bisect import bisect_left
+from collections.abc import Iterable, Mapping
 from functools import cached_property
-from itertools import compress
+from itertools import accumulate, compress
 from typing import Any
 
 import msgspec
-from tokenizers import Tokenizer
+import tokenizers
 
 from gabctl.errors import InputError
+from gabctl.tokenizer.texts import shared_length
 
+_BEFORE_1 = tokenizers.__version__.startswith("0.")  # which is what installing Transformers brings
 # Nobody can type this, and no id depends on its value.
 _SECRET = str(secrets.randbits(128))
 
@@ -27,30 +30,41 @@ def merge_pairs(model: dict[str, Any]) -> list[list[str]]:
     return [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
 
 
-def _load(fields: dict[str, Any]) -> Tokenizer:
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the callers bring their own threads
+def _load(fields: dict[str, Any]) -> Any:
+    """The library's own threads are turned off, because the callers bring theirs."""
+    library: Any = tokenizers
     bare = dict.fromkeys(("truncation", "padding", "post_processor")) | {"model": fields["model"] | {"dropout": None}}
+    text = msgspec.json.encode(fields | bare)
     try:
-        return Tokenizer.from_buffer(msgspec.json.encode(fields | bare))
+        if _BEFORE_1:
+            os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+            return library.Tokenizer.from_buffer(text)
+        library.set_max_threads(1)
+        return library.Tokenizer.from_str(text.decode()).compile()
     except ValueError as error:
         raise InputError(f"the model's tokenizer.json cannot be used: {error}. Download it again.") from None
+
+
+def _encode(tokenizer: Any, texts: list[str]) -> list[list[int]]:
+    return [one.ids for one in (tokenizer.encode_batch_fast if _BEFORE_1 else tokenizer.encode_batch)(texts)]
 
 
 class Backend:
     """Two tokenizers that differ only in how a marker is written."""
 
-    def __init__(self, fields: dict[str, Any], markers: Iterable[str]) -> None:
-        self._fields = fields
+    def __init__(self, fields: dict[str, Any], markers: Mapping[str, int]) -> None:
+        self._fields, self._marker_ids = fields, frozenset(markers.values())
         self._aliases = {name: f"\ufdd0{_SECRET}.{index}\ufdd1" for index, name in enumerate(markers)}
         self.marker_pattern = any_of(self._aliases)
+        self._alias_pattern = any_of(self._aliases.values())
 
     @cached_property
-    def marked(self) -> Tokenizer:
+    def marked(self) -> Any:
         """The model's own, to which a marker that is written out is that marker."""
         return _load(self._fields)
 
     @cached_property
-    def literal(self) -> Tokenizer:
+    def literal(self) -> Any:
         """To this one it is text. Only what `alias` wrote is a marker."""
         aliases, model = self._aliases, self._fields["model"]
         added = [
@@ -73,7 +87,27 @@ class Backend:
         """Each text's ids. Other threads run meanwhile."""
         literal = [flag and bool(self.marker_pattern.search(text)) for text, flag in zip(texts, plain, strict=True)]
         usual = ["" if is_literal else text for text, is_literal in zip(texts, literal, strict=True)]
-        encodings = self.marked.encode_batch_fast(usual)
+        encoded = _encode(self.marked, usual)
         for index in compress(range(len(texts)), literal):
-            encodings[index] = self.literal.encode_batch_fast([texts[index]])[0]
-        return [encoding.ids for encoding in encodings]
+            (encoded[index],) = _encode(self.literal, [texts[index]])
+        return encoded
+
+    def encode_parts(self, parts: list[str], literal: bool) -> tuple[list[int], list[int]]:
+        """The ids of the parts as one text, and how many of them come before each part but the first.
+
+        A token that runs across an edge is the later part's. The library gives no offsets, so the text from the last
+        marker up to an edge is encoded by itself, and compared with the whole.
+        """
+        tokenizer, pattern = (self.literal, self._alias_pattern) if literal else (self.marked, self.marker_pattern)
+        text = "".join(parts)
+        (ids,) = _encode(tokenizer, [text])
+        in_text = [0, *(marker.start() for marker in pattern.finditer(text))]
+        in_ids = [0, *compress(range(len(ids)), map(self._marker_ids.__contains__, ids))]
+        if len(in_text) != len(in_ids):  # a marker that matches only as a whole word did not
+            in_text = in_ids = [0]
+        counts = []
+        for edge in accumulate(map(len, parts[:-1])):
+            last = bisect_left(in_text, edge, 1) - 1
+            (alone,), first = _encode(tokenizer, [text[in_text[last] : edge]]), in_ids[last]
+            counts.append(first + shared_length(alone, ids[first : first + len(alone)]))
+        return ids, counts
