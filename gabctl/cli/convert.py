@@ -1,5 +1,6 @@
 """`gabctl convert`."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -12,18 +13,19 @@ lazy from gabctl import formats
 EXAMPLES = {
     "convert": "gabctl convert gab1b.weights model.safetensors\n"
     "gabctl convert runs/chat chat-q8.safetensors --dtype q8\n"
-    "gabctl convert runs/chat my-model --to transformers"
+    "gabctl convert runs/chat my-model --to ollama"
 }
 
 
 def convert(
     source: Annotated[str, typer.Argument(metavar="SRC", help="A weights file, model folder, run or Hub name.")],
     destination: Annotated[
-        Path, typer.Argument(metavar="DST", help="A .safetensors or .weights file, or a folder with --to.")
+        Path, typer.Argument(metavar="DST", help="A .safetensors, .gguf or .weights file, or a folder with --to.")
     ],
     dtype: DtypeOption = None,
     to: Annotated[
-        str | None, typer.Option("--to", metavar="LIBRARY", help="Write a folder for this library: transformers.")
+        str | None,
+        typer.Option("--to", metavar="PROGRAM", help="Write a folder for this program: transformers, ollama or mlx."),
     ] = None,
     config: Annotated[
         Path | None, typer.Option("--config", metavar="FILE", help="A config.json that gives SRC's shape.")
@@ -44,7 +46,7 @@ def convert(
     quiet: QuietFlag = False,
     threads: ThreadsOption = None,
 ) -> None:
-    """Convert a model between flat weights, safetensors and a Transformers folder."""
+    """Convert a model to another precision, or for another program."""
     target = formats.output_format(destination, to)
     vocabulary_file = None if vocabulary is None else formats.vocabulary_source(vocabulary, output.progress)
     file = formats.open_model_file(
@@ -64,10 +66,16 @@ def convert(
         progress=output.progress,
     )
     size = result.weights.stat().st_size
+    differences, commands = target.differences(file), list(map(shlex.join, target.commands(destination, file)))
     if as_json:
         fields = {"format": target.name, "dtype": result.dtype, "bytes": size, "written": result.written}
-        output.print_json({"path": str(destination), **fields})
-    elif result.written:
+        output.print_json({"path": str(destination), **fields, "differences": differences, "commands": commands})
+        return
+    if result.written:
         output.say(f"Wrote {destination} ({target.name}, {result.dtype}, {output.scaled(size, 'B')}).")
     else:
         output.say(f"{destination} already holds the same tensors, so nothing was written.")
+    for difference in differences:
+        output.say(difference)
+    for command in commands:
+        print(output.inert(command))

@@ -28,6 +28,7 @@ def _model_lines(model: dict[str, Any]) -> dict[str, Any]:
     grouped = f", {model['kv_heads']} key-value heads" if model["kv_heads"] != model["heads"] else ""
     known = model["vocabulary_size"]
     vocabulary = f"with a vocabulary of {known:,} ({model['vocabulary_fingerprint']})" if known else "no vocabulary"
+    cache = f"{size('cache_bytes')} of cache for {model['cache_tokens']:,} tokens"
     others = {dtype: amount for dtype, amount in model["memory_bytes_by_dtype"].items() if dtype != model["dtype"]}
     return {
         "model": model["path"],
@@ -41,10 +42,10 @@ def _model_lines(model: dict[str, Any]) -> dict[str, Any]:
         "context": model["context"],
         "ids": f"{model['vocab']:,}, {vocabulary}",
         "sampling": ", ".join(f"{name} {value}" for name, value in model["sampling"].items()) or None,
-        "precision": model["dtype"],
+        "precision": model["dtype"] + (", calibrated" if model["calibrated"] else ""),
         "parameters": model["parameters"],
         "active_parameters": model["active_parameters"],
-        "memory": f"{size('memory_bytes')}: {size('weight_bytes')} of weights, {size('cache_bytes')} of cache if full",
+        "memory": f"{size('memory_bytes')}: {size('weight_bytes')} of weights, {cache}",
         "with --dtype": ", ".join(f"{dtype} {output.scaled(amount, 'B')}" for dtype, amount in others.items()),
         **{name: model[name] for name in ("step", "tokens", "val_loss")},
     }

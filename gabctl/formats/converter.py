@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Protocol
 
 from gabctl import ops
 from gabctl.errors import InputError
@@ -25,9 +26,30 @@ class Conversion:
     written: bool  # False if the same model was there already
 
 
+class Calibrator(Protocol):
+    """Makes a `q4` model by watching the float one at work, which takes a layer above this one."""
+
+    def checksum(self, stored: StoredModel) -> str:
+        """Of all that decides the result."""
+
+    def quantize(self, stored: StoredModel, bits: tuple[int, ...]) -> StoredModel: ...
+
+
+def _same_tensors(there: ModelFile, stored: StoredModel, options: WriteOptions) -> bool:
+    size = sum(file.stat().st_size for file in there.files)
+    with options.progress(f"Comparing with {there.files[0].name}", size, "B") as advance:
+        pairs = zip(file_arrays(stored, options.dtype), file_arrays(there.stored(), None), strict=True)
+        for (_, ours), (_, theirs) in pairs:
+            if not same_bits(ours, theirs):
+                return False
+            advance(ours.nbytes)
+    stored.check()
+    return True
+
+
 def _is_there(path: Path, stored: StoredModel, options: WriteOptions) -> bool:
-    """Whether `path` already holds this model, bit for bit."""
-    dtype, router, progress = options.dtype, options.router, options.progress
+    """Whether `path` already holds this model: bit for bit or, if it is yet to be calibrated, by its checksum."""
+    dtype, router = options.dtype, options.router
     try:
         try:
             there = open_model_file(path, router=router)
@@ -37,13 +59,9 @@ def _is_there(path: Path, stored: StoredModel, options: WriteOptions) -> bool:
         return False
     if there.config != stored.config or there.dtype != (dtype or stored.dtype):
         return False
-    with progress(f"Comparing with {path.name}", sum(file.stat().st_size for file in there.files), "B") as advance:
-        pairs = zip(file_arrays(stored, dtype), file_arrays(there.stored(), None), strict=True)
-        for (_, ours), (_, theirs) in pairs:
-            if not same_bits(ours, theirs):
-                return False
-            advance(ours.nbytes)
-    stored.check()
+    pending = stored.calibration and stored.dtype != "q4"
+    if not (there.calibration == stored.calibration if pending else _same_tensors(there, stored, options)):
+        return False
     if stored.vocabulary and (there.vocabulary and there.vocabulary.to_json()) != stored.vocabulary.to_json():
         raise InputError(f"{path} holds the same tensors, but not this vocabulary. Pass --force to write it again.")
     return there.sampling == stored.sampling
@@ -59,6 +77,7 @@ def convert(
     force: bool = False,
     other_inputs: Iterable[Path] = (),
     progress: ProgressBar = no_progress,
+    calibrator: Calibrator | None = None,
 ) -> Conversion:
     """Write `source` as `target`, whole or not at all. `router` is where a flat destination gets its routers."""
     assert target.write is not None
@@ -77,13 +96,21 @@ def convert(
 
     remove_abandoned(files[0].parent)  # also if nothing turns out to need writing
     stored = replace(source.stored(), provenance=provenance_of(source))
-    options = WriteOptions(dtype, router, progress)
-    if not force and files[0].is_file() and _is_there(files[0], stored, options):
-        return Conversion(dtype or source.dtype, files[0], written=False)
+    options, result_dtype = WriteOptions(dtype, router, progress), dtype or source.dtype
+    if not (target.bits and dtype == "q4" != source.dtype):
+        calibrator = None
+    if calibrator or result_dtype != "q4":
+        stored = replace(stored, calibration=calibrator.checksum(stored) if calibrator else "")
+    if not force and files[0].is_file():
+        holds, path = (target.holds, destination) if target.holds else (_is_there, files[0])
+        if holds(path, stored, options):
+            return Conversion(result_dtype, files[0], written=False)
 
     for path in [destination] if is_folder and any(destination.glob("*")) else files:
         check_output(path, force=force)
+    if calibrator:
+        stored, options = calibrator.quantize(stored, target.bits), replace(options, dtype=None)
     target.write(destination, stored, options)
     if source.dtype in ("q8", "q4") and dtype not in (None, source.dtype):
         log.warning(f"{source.files[0]} was rounded to {source.dtype}, and {destination} keeps that loss.")
-    return Conversion(dtype or source.dtype, files[0], written=True)
+    return Conversion(result_dtype, files[0], written=True)

@@ -47,7 +47,7 @@ def load_model(name: str | Path | None, dtype: ops.Dtype | None = None) -> Loade
     stored, adapters = file.unmerged() if file.unmerged else (file.stored(), {})
     weights = dict(stored.weights)
     for key, tensor in tensors(file.config).items():
-        weight, wanted = weights[key], dtype if tensor.is_matrix else None
+        weight, wanted = weights[key], stored.cast_to(dtype) if tensor.is_matrix else None
         if tensor.stacked and (wanted or isinstance(weight, tuple)):
             weights[key] = tuple(_runnable(expert_part(weight, e), wanted) for e in range(file.config.experts))
         elif not isinstance(weight, tuple):

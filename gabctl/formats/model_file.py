@@ -52,6 +52,12 @@ class Base(msgspec.Struct, frozen=True):
     fingerprint: str
 
 
+def model_dtype(weights: Mapping[str, ops.Stored | Heads]) -> str:
+    """The embedding's precision, except that any mix of codes with fewer than 8 bits among them is `q4`."""
+    kinds = {name: ops.dtype_of(weight) for name, weight in weights.items() if not isinstance(weight, Heads)}
+    return "q4" if any(ops.BITS[kind] < 8 for kind in kinds.values()) else kinds[EMBEDDING]
+
+
 @dataclass(frozen=True)
 class StoredModel:
     """Weights by their names in `model.tensors`, as NumPy arrays that may be read-only maps of a file."""
@@ -62,10 +68,15 @@ class StoredModel:
     provenance: Provenance = field(default_factory=Provenance)
     sampling: Mapping[str, float] = field(default_factory=dict)  # the fields of `Sampling` that it sets
     origin: Origin | None = None
+    calibration: str = ""  # for calibrated weights, a checksum of the float model and the text
 
-    @property
+    @cached_property
     def dtype(self) -> str:
-        return ops.dtype_of(self.weights[EMBEDDING])
+        return model_dtype(self.weights)
+
+    def cast_to(self, dtype: ops.Dtype | None) -> ops.Dtype | None:
+        """What each matrix is cast to for a `--dtype`. A `q4` model keeps the bits that were chosen for it."""
+        return None if dtype == self.dtype == "q4" else dtype
 
     @cached_property
     def check(self) -> Callable[[], None]:
@@ -108,6 +119,7 @@ class ModelFile:
     router: RouterPlace | None = None  # in a flat mixture, if that is known without looking at its weights
     sampling: Mapping[str, float] = field(default_factory=dict)
     origin: Origin | None = None
+    calibration: str = ""
     has_record: bool = False  # gabctl wrote it
     base: Base | None = None  # if it holds only adapters
     unmerged: Callable[[], tuple[StoredModel, Mapping[str, np.ndarray]]] | None = None  # that base, and the adapters
@@ -120,7 +132,8 @@ class ModelFile:
             weights[name] = weight if tensor.is_matrix else ops.cast(weight, "f32")
         copied = (piece for name, piece in pieces.items() if piece is not weights[name])
         guard(array for piece in copied for array in (piece.parts if isinstance(piece, Heads) else arrays_of(piece)))()
-        return StoredModel(self.config, weights, self.vocabulary, self.provenance, self.sampling, self.origin)
+        described = self.vocabulary, self.provenance, self.sampling, self.origin, self.calibration
+        return StoredModel(self.config, weights, *described)
 
 
 @dataclass(frozen=True)
@@ -144,6 +157,13 @@ class Format:
     # Refuses a model or precision that the format cannot hold, and returns the precision to write.
     admit: Callable[[ModelFile, ops.Dtype | None], ops.Dtype | None] = lambda source, dtype: dtype
     owns: Callable[[Path], bool] = lambda path: True  # whether what is at this output may ever be replaced
+    bits: tuple[int, ...] = ()  # those that calibration may choose for `q4`; none if `write` rounds in its own way
+    commands: Callable[[Path, ModelFile], list[list[str]]] = lambda path, source: []  # that run the output
+    # A sentence for each way in which the output does not compute what its source does.
+    differences: Callable[[ModelFile], list[str]] = lambda source: []
+    # Whether the output holds this model already, if gabctl cannot read it back. A model that is to be calibrated
+    # comes with its float weights, and is known by its `calibration`.
+    holds: Callable[[Path, StoredModel, WriteOptions], bool] | None = None
 
 
 def expert_part(weight: ops.Stored, expert: int) -> ops.Part:
@@ -160,7 +180,7 @@ def file_name(name: str, expert: int | None) -> str:
 def parts(stored: StoredModel, dtype: ops.Dtype | None) -> Iterator[tuple[str, ops.Part, ops.Dtype | None]]:
     """Each tensor of `model.safetensors` by name, with the precision that `dtype` asks of it."""
     for name, tensor in tensors(stored.config).items():
-        weight, wanted = stored.weights[name], dtype if tensor.is_matrix else "f32"
+        weight, wanted = stored.weights[name], stored.cast_to(dtype) if tensor.is_matrix else "f32"
         if tensor.stacked:
             for expert in range(stored.config.experts):
                 yield file_name(name, expert), expert_part(weight, expert), wanted

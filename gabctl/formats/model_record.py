@@ -13,8 +13,8 @@ from gabctl.formats.model_file import Base, ModelFile, Origin, Provenance, Route
 from gabctl.model import ModelConfig
 from gabctl.tokenizer import BytePairs, Characters, parse_vocabulary
 
-# Version 2 added the open families, their tokenizers and sampling defaults, and adapters. A model that needs none of
-# these is still written as version 1, which every release reads.
+# Version 2 added the open families, their tokenizers and sampling defaults, adapters and calibration. A model that
+# needs none of these is still written as version 1, which every release reads.
 VERSION = 2
 
 
@@ -30,6 +30,7 @@ class _Fields(msgspec.Struct, omit_defaults=True):
     origin: Origin | None = None
     sampling: Sampling = Sampling()
     base: Base | None = None
+    calibration: str = ""
     vocabulary: msgspec.Raw = msgspec.Raw(b"null")  # megabytes, which only the tokenizer parses
 
 
@@ -50,15 +51,17 @@ class Record:
             origin=fields.origin,
             sampling=msgspec.to_builtins(fields.sampling),
             base=fields.base,
+            calibration=fields.calibration if file.dtype == "q4" else "",
         )
 
 
 def record_text(stored: StoredModel, router: RouterPlace | None = None, base: Base | None = None) -> str:
     config, vocabulary = config_fields(stored.config), stored.vocabulary
     pretrained = not isinstance(vocabulary, BytePairs | Characters | None)
-    version = 2 if config["model_type"] in OPEN_FAMILIES or pretrained or stored.sampling or base else 1
+    newer = {"sampling": dict(stored.sampling), "base": base, "calibration": stored.calibration}
+    version = 2 if config["model_type"] in OPEN_FAMILIES or pretrained or any(newer.values()) else 1
     optional = {"router": router, "provenance": msgspec.to_builtins(stored.provenance), "origin": stored.origin}
-    optional |= {"sampling": dict(stored.sampling), "base": base}
+    optional |= newer
     fields = msgspec.to_builtins({"version": version, "config": config} | {k: v for k, v in optional.items() if v})
     if vocabulary is not None:
         fields["vocabulary"] = json.loads(vocabulary.to_json())

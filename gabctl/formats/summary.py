@@ -3,12 +3,14 @@
 from typing import Any, get_args
 
 from gabctl import ops
+from gabctl.formats.memory_maps import arrays_of
 from gabctl.formats.model_file import ModelFile
 from gabctl.formats.provenance import named_family, provenance_of
 from gabctl.formats.safetensors.model import layouts
 from gabctl.model import ModelConfig, count_parameters, tensors
 
 _SIZES = "layers", "dim", "heads", "kv_heads", "head_dim", "hidden", "context", "vocab", "experts"
+_CACHE_TOKENS = 4096  # a long conversation. A cache grows with its tokens, and few fill a context of 131,072
 
 
 def weight_bytes(config: ModelConfig, dtype: str) -> int:
@@ -19,13 +21,19 @@ def weight_bytes(config: ModelConfig, dtype: str) -> int:
     )
 
 
-def cache_bytes(config: ModelConfig, dtype: str) -> int:
-    """The keys and values of one full context. They are 16-bit unless the weights are float32."""
-    return 2 * config.layers * config.context * config.kv_heads * config.head_dim * (4 if dtype == "f32" else 2)
+def _cache_bytes(config: ModelConfig, dtype: str, tokens: int) -> int:
+    """Keys and values are 16-bit unless the weights are float32."""
+    return 2 * config.layers * tokens * config.kv_heads * config.head_dim * (4 if dtype == "f32" else 2)
 
 
 def describe_model(file: ModelFile) -> dict[str, Any]:
     config, vocabulary, provenance = file.config, file.vocabulary, provenance_of(file)
+    tokens = min(config.context, _CACHE_TOKENS)
+    dtypes = get_args(ops.Dtype.__value__)
+    weights = {dtype: weight_bytes(config, dtype) for dtype in (*dtypes, file.dtype)}
+    if file.dtype == "q4":  # each tensor may have bits of its own
+        weights["q4"] = sum(array.nbytes for weight in file.stored().weights.values() for array in arrays_of(weight))
+    memory = {dtype: size + _cache_bytes(config, dtype, tokens) for dtype, size in weights.items()}
     return {
         "kind": "model",
         "path": str(file.files[0]),
@@ -40,13 +48,13 @@ def describe_model(file: ModelFile) -> dict[str, Any]:
         "vocabulary_size": vocabulary and vocabulary.size,
         "vocabulary_fingerprint": vocabulary and vocabulary.fingerprint,
         "dtype": file.dtype,
+        "calibrated": bool(file.calibration),
         "parameters": count_parameters(config),
         "active_parameters": count_parameters(config, active=True),
-        "weight_bytes": weight_bytes(config, file.dtype),
-        "cache_bytes": cache_bytes(config, file.dtype),
-        "memory_bytes": weight_bytes(config, file.dtype) + cache_bytes(config, file.dtype),
-        "memory_bytes_by_dtype": {
-            dtype: weight_bytes(config, dtype) + cache_bytes(config, dtype) for dtype in get_args(ops.Dtype.__value__)
-        },
+        "weight_bytes": weights[file.dtype],
+        "cache_tokens": tokens,
+        "cache_bytes": _cache_bytes(config, file.dtype, tokens),
+        "memory_bytes": memory[file.dtype],
+        "memory_bytes_by_dtype": {dtype: memory[dtype] for dtype in dtypes},
         **{name: provenance.scores.get(name) for name in ("step", "tokens", "val_loss")},
     }

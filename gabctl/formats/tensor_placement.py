@@ -13,7 +13,7 @@ from gabctl.formats.families.spelling import MisfitError, Sizes
 from gabctl.formats.families.tensor_names import Found, rename
 from gabctl.formats.json_files import read_json
 from gabctl.formats.memory_maps import same_bits
-from gabctl.formats.model_file import Heads, ModelFile, Pieces, file_name
+from gabctl.formats.model_file import Heads, ModelFile, Pieces, file_name, model_dtype
 from gabctl.model import ModelConfig, Tensor, tensors
 from gabctl.model.tensors import EMBEDDING, OUTPUT
 
@@ -126,6 +126,4 @@ def fit_tensors(format: str, files: list[Path], config: ModelConfig | None, name
         pieces = _place(source, config, renamed)
     except InputError as error:
         raise MisfitError(str(error)) from None
-    embedding = pieces[EMBEDDING]
-    assert not isinstance(embedding, Heads)
-    return ModelFile(format, tuple(files), config, ops.dtype_of(embedding), lambda: pieces)
+    return ModelFile(format, tuple(files), config, model_dtype(pieces), lambda: pieces)

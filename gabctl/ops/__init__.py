@@ -35,6 +35,7 @@ from gabctl.ops.definitions.training import accumulator, adamw, squared_norm
 from gabctl.ops.weights import (
     BF16,
     BITS,
+    CODE_BITS,
     GROUP,
     Adapted,
     Dtype,

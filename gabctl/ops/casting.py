@@ -2,15 +2,15 @@
 
 import numpy as np
 
-from gabctl.ops.weights import BITS, Dtype, Part, Stored, dtype_of, to_float32
+from gabctl.ops.weights import BITS, Part, Stored, dtype_of, to_float32
 lazy from gabctl.ops.cpu.casting import (  # Numba is slow to import, and a GPU needs it for nothing else
     quantize,
     to_bf16,
 )
 
 
-def cast_part(part: Part, dtype: Dtype) -> Part:
-    """One array in another precision; the same object if it is there already."""
+def cast_part(part: Part, dtype: str) -> Part:
+    """One array in another precision, named as by `dtype_of`; the same object if it is there already."""
     if dtype_of(part) == dtype:
         return part
     values = np.ascontiguousarray(to_float32(part))
@@ -19,5 +19,5 @@ def cast_part(part: Part, dtype: Dtype) -> Part:
     return to_bf16(values) if dtype == "bf16" else quantize(values, BITS[dtype])
 
 
-def cast(weight: Stored, dtype: Dtype) -> Stored:
+def cast(weight: Stored, dtype: str) -> Stored:
     return tuple(cast_part(part, dtype) for part in weight) if isinstance(weight, tuple) else cast_part(weight, dtype)

@@ -10,7 +10,8 @@ type Dtype = Literal["f32", "bf16", "q8", "q4"]
 type Precision = Literal["f32", "bf16"]
 
 BF16 = np.dtype(np.uint16)  # NumPy has no bfloat16, so its bits travel as uint16
-BITS = {"f32": 32, "bf16": 16, "f16": 16, "q8": 8, "q4": 4}  # of one value or code
+BITS = {"f32": 32, "bf16": 16, "f16": 16, "q8": 8, "q6": 6, "q5": 5, "q4": 4}  # of one value or code
+CODE_BITS = 4, 5, 6, 8  # a calibrated `q4` model chooses among these for each tensor
 GROUP = 64  # weights in a row that share a scale and a bias
 
 
@@ -21,7 +22,7 @@ class Quantized:
     The arrays are NumPy's as stored, and MLX's once placed on a GPU.
     """
 
-    codes: Any  # uint32 [..., out, groups × GROUP × bits / 32], first weight in the lowest bits
+    codes: Any  # uint32 [..., out, groups × GROUP × bits / 32]: a row is one little-endian stream of bits
     scales: Any  # bf16 [..., out, groups]
     biases: Any  # bf16 [..., out, groups]
     columns: int  # the width before padding
@@ -37,6 +38,19 @@ class Quantized:
     @property
     def nbytes(self) -> int:
         return self.codes.nbytes + self.scales.nbytes + self.biases.nbytes
+
+    def unpacked(self) -> np.ndarray:
+        """The codes, a byte each, as `[..., out, groups, GROUP]`."""
+        bits = self.bits
+        packed = np.ascontiguousarray(self.codes).view(np.uint8).reshape(-1, bits)  # eight codes to a row
+        codes = np.empty((len(packed), 8), np.uint8)
+        for index in range(8):
+            byte, shift = divmod(index * bits, 8)
+            code = packed[:, byte] >> shift
+            if shift + bits > 8:
+                code |= packed[:, byte + 1] << 8 - shift
+            codes[:, index] = code & 2**bits - 1
+        return codes.reshape(*self.scales.shape, GROUP)
 
 
 # An array is float32, float16 or BF16, perhaps a read-only map, and either row-major or the `.T` of a row-major one.
@@ -64,7 +78,7 @@ def shape_of(weight: Weight) -> tuple[int, ...]:
 
 
 def dtype_of(weight: Stored) -> str:
-    """`f32`, `f16`, `bf16`, `q8` or `q4`."""
+    """`f32`, `f16`, `bf16`, or `q` and the bits of a code."""
     if isinstance(weight, tuple):
         return dtype_of(weight[0])
     if isinstance(weight, Quantized):
@@ -77,9 +91,7 @@ def to_float32(weight: Stored) -> np.ndarray:
     if isinstance(weight, tuple):
         return np.stack([to_float32(part) for part in weight])
     if isinstance(weight, Quantized):
-        shifts = np.arange(0, 32, weight.bits, dtype=np.uint32)
-        codes = ((weight.codes[..., None] >> shifts) & (2**weight.bits - 1)).astype(np.float32)
-        groups = codes.reshape(*weight.scales.shape, GROUP) * to_float32(weight.scales)[..., None]
+        groups = weight.unpacked() * to_float32(weight.scales)[..., None]
         groups += to_float32(weight.biases)[..., None]
         return groups.reshape(*weight.shape[:-1], -1)[..., : weight.columns]
     if weight.dtype == BF16:

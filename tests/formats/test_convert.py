@@ -35,7 +35,8 @@ def test_flat_goes_to_safetensors_and_back_to_the_same_bytes(gabctl, folder):
     result = gabctl("convert", "there.safetensors", "back.weights", "--json").json
     assert Path("back.weights").read_bytes() == (folder / "model.weights").read_bytes()
     size = Path("back.weights").stat().st_size
-    assert result == {"path": "back.weights", "format": "flat", "dtype": "f32", "bytes": size, "written": True}
+    wanted = {"path": "back.weights", "format": "flat", "dtype": "f32", "bytes": size, "written": True}
+    assert result == wanted | {"differences": [], "commands": []}
     assert_gives_the_logits_of("back.weights", folder)
 
 

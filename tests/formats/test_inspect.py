@@ -5,7 +5,7 @@ import pytest
 from gabctl import formats
 from gabctl.formats.flat import flat_size
 from gabctl.model import GAB_1B
-from tests.formats.helpers import DENSE, FAMILIES, MOE, fake_run
+from tests.formats.helpers import DENSE, FAMILIES, MOE, fake_run, open_folder
 
 
 def test_gab_1b_has_its_published_counts(gabctl, tmp_path):
@@ -17,6 +17,13 @@ def test_gab_1b_has_its_published_counts(gabctl, tmp_path):
     assert (model["format"], model["dtype"], model["weight_bytes"]) == ("flat", "f32", 4_113_908_736)
     assert model["router"] is None
     assert re.search(r"memory +4\.3 GB", gabctl("inspect", path).text)
+
+
+def test_a_long_context_is_not_counted_as_full(gabctl, tmp_path):
+    folder = open_folder(tmp_path, max_position_embeddings=131_072)
+    model = gabctl("inspect", folder, "--json").json
+    assert (model["context"], model["cache_tokens"], model["cache_bytes"]) == (131_072, 4096, 4096 * 2 * 8 * 4)
+    assert "of cache for 4,096 tokens" in gabctl("inspect", folder).text
 
 
 @pytest.mark.parametrize("folder", FAMILIES, ids=lambda folder: folder.name)

@@ -13,14 +13,19 @@ def test_bf16_rounds_as_mlx_does(rows, columns, exponent):
     assert np.array_equal(ops.cast(values, "bf16"), ops.view(mx.array(values).astype(mx.bfloat16)))
 
 
-@given(rows=st.integers(1, 9), columns=st.integers(1, 200), exponent=st.integers(-6, 4), bits=st.sampled_from([4, 8]))
+@given(
+    rows=st.integers(1, 9),
+    columns=st.integers(1, 200),
+    exponent=st.integers(-6, 4),
+    bits=st.sampled_from(ops.CODE_BITS),
+)
 def test_a_quantised_weight_is_off_by_at_most_one_step(rows, columns, exponent, bits):
     values = np.random.default_rng(columns).standard_normal((2, rows, columns), np.float32) * 10**exponent
     step = 2 * np.abs(values).max() / (2**bits - 1)
     assert np.abs(ops.to_float32(ops.cast(values, f"q{bits}")) - values).max() <= step
 
 
-@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("bits", ops.CODE_BITS)
 def test_quantising_loses_no_more_than_mlx_does_in_the_same_layout(bits):
     values = np.random.default_rng(0).standard_normal((64, 256), np.float32)
     ours = ops.cast(values, f"q{bits}")

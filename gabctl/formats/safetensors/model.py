@@ -62,10 +62,10 @@ def _gather_quantized(path: Path, arrays: dict[str, np.ndarray]) -> dict[str, op
         groups = np.atleast_1d(found.get(_quantized_names(name)[1], codes)).shape[-1]
         shape = (*codes.shape[:-1], groups * ops.GROUP)
         stored = {own: Layout(array.shape, array.dtype) for own, array in found.items()}
-        if codes.ndim < 2 or stored not in (layouts(name, shape, dtype) for dtype in ("q8", "q4")):
+        if codes.ndim < 2 or stored not in (layouts(name, shape, f"q{bits}") for bits in ops.CODE_BITS):
             raise InputError(
-                f"{path}: {name} is not quantised as gabctl does it (4 or 8 bits in groups of {ops.GROUP}, with bf16 "
-                "scales and biases). Convert the float model with `gabctl convert --dtype q8`."
+                f"{path}: {name} is not quantised as gabctl does it (4, 5, 6 or 8 bits in groups of {ops.GROUP}, "
+                "with bf16 scales and biases). Convert the float model with `gabctl convert --dtype q8`."
             )
         codes, scales, biases = (np.asarray(named.pop(own)) for own in found)
         named[name] = ops.Quantized(codes, scales, biases, shape[-1])
@@ -172,6 +172,6 @@ def _write(path: Path, stored: StoredModel, options: WriteOptions) -> None:
     write_safetensors(path, stored, options.dtype, sync=False, progress=options.progress)
 
 
-SAFETENSORS = Format("safetensors", (".safetensors",), _open, write=_write)
+SAFETENSORS = Format("safetensors", (".safetensors",), _open, write=_write, bits=ops.CODE_BITS)
 SHARDS = Format("shards", (INDEX_SUFFIX,), _open)
 AUTHORS_CHECKPOINT = Format("checkpoint", (".checkpoint",), _open)

@@ -1,4 +1,4 @@
-"""Rounding float32 matrices to bf16, 8 bits or 4. These run on the host whatever the device."""
+"""Rounding float32 matrices to bf16 or to codes. These run on the host whatever the device."""
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from gabctl.ops.cpu.simd.processor import LANES
 from gabctl.ops.cpu.simd.vector import lane_max, lane_sum, load, maximum, minimum, nearest, splat, store
 from gabctl.ops.weights import BF16, GROUP, Quantized
 
-_REFITS = {8: 0, 4: 2}  # rounds of least squares on a group's scale and bias; 8 bits have nothing to gain
+_REFITS = 2  # rounds of least squares on a group's scale and bias; 8 bits have nothing to gain
 
 
 def to_bf16(values: np.ndarray) -> np.ndarray:
@@ -59,9 +59,13 @@ def _quantize(
             if bits == 8:
                 for i in range(GROUP):
                     out[i] = np.int32(levels[i])
-            else:
-                for i in range(GROUP // 2):
-                    out[i] = np.int32(levels[2 * i] + np.float32(16) * levels[2 * i + 1])
+                continue
+            for eight in range(GROUP // 8):
+                packed = 0
+                for i in range(8):
+                    packed |= np.int64(levels[8 * eight + i]) << i * bits
+                for i in range(bits):
+                    out[eight * bits + i] = packed >> 8 * i
 
 
 def quantize(values: np.ndarray, bits: int) -> Quantized:
@@ -70,8 +74,7 @@ def quantize(values: np.ndarray, bits: int) -> Quantized:
     codes = np.empty((*stack, groups * GROUP * bits // 32), np.uint32)
     scales, biases = np.empty((*stack, groups), BF16), np.empty((*stack, groups), BF16)
     rows, octets = values.reshape(-1, columns), codes.view(np.uint8)
+    refits = _REFITS if bits < 8 else 0
     with program():
-        _quantize(
-            row_tasks(rows), values=rows, codes=octets, scales=scales, biases=biases, bits=bits, refits=_REFITS[bits]
-        )
+        _quantize(row_tasks(rows), values=rows, codes=octets, scales=scales, biases=biases, bits=bits, refits=refits)
     return Quantized(codes, scales, biases, columns)
