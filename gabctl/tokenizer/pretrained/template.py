@@ -10,7 +10,7 @@ import re
 import secrets
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -151,19 +151,17 @@ class JinjaTemplate(ChatTemplate):
             )
         return replies
 
-    def _tokenize(self, parts: list[str]) -> tuple[Any, list[int]]:
-        """The encoding of the parts as one text, and where in that text each ends."""
+    def _tokenize(self, parts: list[str]) -> tuple[list[int], list[int]]:
+        """The ids of the parts as one text, and how many come before each part but the first."""
         backend = self._backend
         typed = (_revealed(hidden[0]) for part in parts for hidden in _HIDDEN.finditer(part))
         literal = any(map(backend.marker_pattern.search, typed))
-        parts = [_revealed(backend.alias(part) if literal else part) for part in parts]
-        (encoding,) = (backend.literal if literal else backend.marked).encode_batch(["".join(parts)])
-        return encoding, list(accumulate(map(len, parts)))
+        return backend.encode_parts([_revealed(backend.alias(part) if literal else part) for part in parts], literal)
 
     def prompt(self, chat: Chat, think: bool | None = None) -> list[int]:
         continues = bool(chat.messages) and chat.messages[-1].role == "assistant"
         text = self._render(chat, prompt=not continues, **({} if think is None else {"enable_thinking": think}))
-        return self._tokenize([text[: self._replies(text, chat)[-1][1]] if continues else text])[0].ids
+        return self._tokenize([text[: self._replies(text, chat)[-1][1]] if continues else text])[0]
 
     def prepare(self, chat: Chat) -> tuple[np.ndarray, np.ndarray]:
         """The ids, and which are scored."""
@@ -172,10 +170,11 @@ class JinjaTemplate(ChatTemplate):
         text = self._render(chat)
         spans = zip(replies, self._replies(text, chat), strict=True)
         edges = [edge for reply, (start, _, end) in spans if reply.scored for edge in (start, end)]
-        encoding, ends = self._tokenize([text[begin:end] for begin, end in pairwise([0, *edges, len(text)])])
-        # A token belongs to the part that holds its last character. Every second part is a scored reply.
-        parts = np.searchsorted(ends, [end for _, end in encoding.offsets])
-        return np.array(encoding.ids, self._vocabulary.dtype), parts % 2 == 1
+        ids, counts = self._tokenize([text[begin:end] for begin, end in pairwise([0, *edges, len(text)])])
+        scored = np.zeros(len(ids), bool)
+        for begin, end in zip(counts[::2], counts[1::2], strict=True):
+            scored[begin:end] = True
+        return np.array(ids, self._vocabulary.dtype), scored
 
     def encode_rows(self, rows: Texts) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         empty = np.empty(0, self._vocabulary.dtype), np.empty(0, bool)
