@@ -16,7 +16,7 @@ demo: $(VENV)/.has-gabctl ## Train a small chat model on built-in data
 	$(BIN)/gabctl demo
 
 test: $(VENV)/.has-dev ## Run the tests; ARGS goes to pytest
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile $(ARGS)
 
 parity: $(VENV)/.has-parity ## Install PyTorch and Transformers, without which some tests are skipped
 

@@ -14,6 +14,7 @@ lazy from gabctl import jit  # Numba is slow to import, and a GPU run does not n
 
 # The ones that the kernels use where they find them, by LLVM's names.
 _INSTRUCTION_SETS = ("avx2", "fma", "avx512f", "avx512vnni", "avx512bf16", "avxvnni", "neon", "dotprod", "bf16")
+_HEADERS = "nvidia-cuda-runtime-cu12"  # MLX's CUDA 12 build compiles with them, and does not ask for them
 _NVIDIA_VENDOR = "0x10de"
 _DISPLAY_CLASS = "0x03"
 
@@ -43,7 +44,10 @@ def gpu_advice(root: Path = Path("/")) -> str | None:
     if ops.gpu_available():
         return None
     if (root / "dev/nvidiactl").exists() or (root / "usr/lib/wsl/lib/libcuda.so").exists():
-        remove, add = pip_command("uninstall", "mlx-cpu"), pip_command("install", f"mlx[cuda12]=={version('mlx')}")
+        remove, add = (
+            pip_command("uninstall", "mlx-cpu"),
+            pip_command("install", f"mlx[cuda12]=={version('mlx')}", _HEADERS),
+        )
         # The CPU and CUDA builds install the same library file, so one has to go first.
         return (
             "there is an NVIDIA card here, but this build of MLX cannot use it. Replace the build:\n"

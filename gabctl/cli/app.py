@@ -15,6 +15,7 @@ from typer.core import TyperCommand
 
 from gabctl import __version__
 from gabctl.cli import output
+from gabctl.cli.gpu_errors import gpu_failure
 from gabctl.errors import GabError, explained, out_of_memory
 
 # A command's module in gabctl.cli, and its function (or its Typer, for a command with subcommands) there.
@@ -117,7 +118,8 @@ def run(arguments: list[str]) -> int:
     except BrokenPipeError:
         return 128 + signal.SIGPIPE  # never 0, because a check or a run may have been cut short
     except Exception as error:
-        failure = out_of_memory(error) or (explained(error) if isinstance(error, OSError) else error)
+        failure = gpu_failure(error) or out_of_memory(error) or error
+        failure = explained(failure) if isinstance(failure, OSError) else failure
         if not isinstance(failure, GabError):
             raise
         with suppress(OSError):  # the results so far come before the error
