@@ -3,7 +3,7 @@
 import numba
 import numpy as np
 
-from benchmarks.harness import Measure, seconds
+from benchmarks.harness import Measure, Sample, seconds, warmed
 from gabctl import threads
 
 _BYTES = 2**30  # far more than any cache holds
@@ -38,13 +38,12 @@ def _read_in_four_streams(shares: np.ndarray) -> float:
 
 
 def reading() -> Measure:
-    """GB/s, by whichever way of reading suits this processor's prefetchers best. It is the row's second figure."""
+    """GB/s, by whichever way of reading suits this processor's prefetchers best."""
     numba.set_num_threads(threads.count())
     shares = np.ones((threads.count(), _BYTES // 16 // threads.count() * 4), np.float32)
 
-    def measure() -> tuple[None, float]:
+    def measure() -> Sample:
         took = [seconds(lambda read=read: read(shares)) for read in (_read_in_one_stream, _read_in_four_streams) * 2]
-        return None, shares.nbytes / min(took) / 1e9
+        return {"bandwidth": shares.nbytes / min(took) / 1e9}
 
-    measure()
-    return measure
+    return warmed(measure)

@@ -38,7 +38,7 @@ def _round_trip(flat: Path, *program: object) -> tuple[Finished, Finished]:
 def _convert(config: ModelConfig) -> Measure:
     def measure() -> Sample:
         out, home = _round_trip(flat_file(config), *GABCTL, "convert")
-        return out.seconds, home.seconds, max(out.peak_bytes, home.peak_bytes) / 1e9
+        return {"out": out.seconds, "home": home.seconds, "memory": max(out.peak_bytes, home.peak_bytes) / 1e9}
 
     measure()  # brings the source into the page cache
     return measure
@@ -46,7 +46,8 @@ def _convert(config: ModelConfig) -> Measure:
 
 def _copy(config: ModelConfig) -> Measure:
     def measure() -> Sample:
-        return *(2 * way.seconds + _ALLOWANCE_SECONDS for way in _round_trip(flat_file(config), "cp")), None
+        out, home = (2 * way.seconds + _ALLOWANCE_SECONDS for way in _round_trip(flat_file(config), "cp"))
+        return {"out": out, "home": home}
 
     return measure
 
@@ -56,12 +57,12 @@ def rows() -> list[Row]:
         Row(
             f"convert-{name.lower().replace(' ', '')}",
             [
-                Figure(f"Convert {name}, flat to safetensors", "s", ratio=1),
-                Figure(f"Convert {name}, safetensors to flat", "s", ratio=1),
-                Figure(f"Convert {name}, peak memory", "GB", limit=1),
+                Figure(f"Convert {name}, flat to safetensors", "s", share=1, quantity="out"),
+                Figure(f"Convert {name}, safetensors to flat", "s", share=1, quantity="home"),
+                Figure(f"Convert {name}, peak memory", "GB", limit=1, quantity="memory"),
             ],
             ours=Contender("gabctl", partial(_convert, config)),
-            peers=[Contender(f"2 × cp + {_ALLOWANCE_SECONDS} s", partial(_copy, config))],
+            peers=[Contender(f"the limit, 2 × cp + {_ALLOWANCE_SECONDS} s", partial(_copy, config))],
             setup=partial(flat_file, config),
             rounds=3,
         )

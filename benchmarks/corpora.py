@@ -1,4 +1,4 @@
-"""Real text for the tokenizer's rows, in every form that they read.
+"""Real text, in every form that the rows read.
 
 The text comes from Debian packages, fetched with `apt-get download`. Elsewhere, put the `.deb` files of `_PACKAGES`,
 from packages.debian.org, in the cache's `text` folder; unpacking them needs `dpkg`.
@@ -12,6 +12,9 @@ import sysconfig
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
+
+lazy import pyarrow as pa
+lazy import pyarrow.parquet as pq
 
 from benchmarks.harness import CACHE, GABCTL, run_command
 from gabctl.files import write_whole
@@ -28,6 +31,10 @@ _PACKAGES = {
     },
     "chinese": {"fortunes-zh": "**/fortunes/*", "manpages-zh": "**/man/**/*.gz"},
     "russian": {"fortunes-ru": "**/fortunes/**/*", "manpages-ru": "**/man/**/*.gz"},
+    "japanese": {"manpages-ja": "**/man/**/*.gz", "manpages-ja-dev": "**/man/**/*.gz"},
+    "german": {"trans-de-en": "**/trans/de-en"},
+    "tables": {"ieee-data": "usr/share/ieee-data/*"},
+    "manual": {"python3.11-doc": "**/_sources/**/*.txt"},
 }
 _DOCUMENT_CHARACTERS = 4000  # about the mean of Cosmopedia and SmolTalk
 _CODE_BYTES = 50_000_000
@@ -65,12 +72,13 @@ def _lines(language: str) -> Iterator[str]:
         lines = (line for text in texts for line in text.splitlines(keepends=True))
         # Manual pages are much markup and boilerplate. Keep the lines that are mostly in the language, once each.
         native = (line for line in lines if len(line.encode()) > 1.5 * len(line))
-        yield from lines if language == "english" else dict.fromkeys(native)
+        yield from dict.fromkeys(native) if language in ("chinese", "russian", "japanese") else lines
 
 
 def _made(name: str, content: Callable[[], Iterator[str]]) -> Path:
     path = TEXT / name
     if not path.exists():
+        TEXT.mkdir(parents=True, exist_ok=True)
         with write_whole(path, sync=False) as file:
             file.writelines(part.encode() for part in content())
     return path
@@ -95,6 +103,17 @@ def one_document() -> Path:
     return _made("english-whole.txt", lambda: iter(documents("english")))
 
 
+def prose() -> Path:
+    """The long paragraphs of "A Brief History of Debian": names, dates and plain prose, as in an encyclopedia."""
+
+    def content() -> Iterator[str]:
+        text = next(package_texts("debian-history", "**/project-history.en.txt.gz"))
+        paragraphs = (" ".join(paragraph.split()) for paragraph in text.split("\n\n"))
+        return (f"{paragraph}\n" for paragraph in paragraphs if len(paragraph) > 250 and paragraph.endswith("."))
+
+    return _made("prose.txt", content)
+
+
 def one_line() -> Path:
     return _made("line.txt", lambda: iter(["One line."]))
 
@@ -116,9 +135,6 @@ def records_file(suffix: str, chat: bool) -> Path:
     if suffix == "jsonl":
         return _made(name, lambda: (json.dumps(record) + "\n" for record in _records(chat)))
     if not (TEXT / name).exists():
-        import pyarrow as pa
-        import pyarrow.parquet as pq
-
         with write_whole(TEXT / name, sync=False) as file:
             pq.write_table(pa.Table.from_pylist(list(_records(chat))), file)
     return TEXT / name

@@ -1,7 +1,8 @@
 """Rows of the benchmark, and how one is measured.
 
 Every contender has a process of its own, so no two share a thread pool, an allocator or an instruction-set switch.
-They take turns round by round, which spreads the machine's drift over all of them.
+They take turns round by round, which spreads the machine's drift over all of them. A peer enters once for each setting
+that might be its best, and an entry that falls far behind another peer runs no further rounds.
 """
 
 import multiprocessing
@@ -11,18 +12,24 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from fnmatch import fnmatch
 from multiprocessing.connection import Connection
 from pathlib import Path
+from statistics import median
 from typing import NamedTuple
 
 CACHE = Path(os.environ.get("GABCTL_BENCH_CACHE") or Path(__file__).parent.parent / "build" / "bench")
 GABCTL = (sys.executable, "-m", "gabctl")
+_SPAWN = multiprocessing.get_context("spawn")
+_HOPELESS = 0.8  # of the best peer's result: further behind than the rounds' noise explains
 
-# One round's result: a value for each of the row's figures, with None for one that this contender does not have.
-type Sample = float | tuple[float | None, ...]
+# One round's result: a number, or several by the names of their quantities. A bare number is called "value".
+type Sample = float | Mapping[str, float]
 type Measure = Callable[[], Sample]
+type Results = Mapping[str, Sequence[Mapping[str, float]]]  # each contender's rounds, by its name
 
 
 @dataclass(frozen=True)
@@ -32,6 +39,7 @@ class Contender:
     name: str
     prepare: Callable[[], Measure]
     environment: Mapping[str, str] = field(default_factory=dict)
+    absent: str = ""  # why this peer cannot run here, and how to get it
 
 
 @dataclass(frozen=True)
@@ -42,10 +50,22 @@ class Figure:
     unit: str
     ratio: float | None = None  # the target: at least this many times better than the best peer
     limit: float | None = None  # the target: no worse than this value
+    share: float | None = None  # the target: no worse than this share of a yardstick, which is no rival to outrun
+    quantity: str = "value"
+    against: str = "*"  # a pattern for the names of the peers that count
 
     @property
     def is_rate(self) -> bool:
         return self.unit.endswith("/s")
+
+    def values(self, rounds: Sequence[Mapping[str, float]]) -> list[float]:
+        return [sample[self.quantity] for sample in rounds if self.quantity in sample]
+
+    def ranking(self, peers: Results) -> dict[str, float]:
+        """The median of each peer that counts, the best first."""
+        counted = {name: self.values(rounds) for name, rounds in peers.items() if fnmatch(name, self.against)}
+        medians = {name: median(values) for name, values in counted.items() if values}
+        return dict(sorted(medians.items(), key=lambda peer: peer[1], reverse=self.is_rate))
 
 
 @dataclass(frozen=True)
@@ -63,12 +83,18 @@ class Finished(NamedTuple):
     seconds: float
     peak_bytes: int
     stdout: bytes
+    stderr: bytes
 
 
 def seconds(work: Callable[[], object]) -> float:
     began = time.perf_counter()
     work()
     return time.perf_counter() - began
+
+
+def warmed(measure: Measure) -> Measure:
+    measure()
+    return measure
 
 
 def peak_bytes(maxrss: int) -> int:
@@ -98,7 +124,7 @@ def run_command(*command: object, stdin: bytes = b"", environment: Mapping[str, 
         err.seek(0)
         if process.returncode:
             raise RuntimeError(f"{process.args!r} ended with {process.returncode}: {err.read().decode()}")
-        return Finished(took, peak_bytes(usage.ru_maxrss), out.read())
+        return Finished(took, peak_bytes(usage.ru_maxrss), out.read(), err.read())
 
 
 def _serve(prepare: Callable[[], Measure], pipe: Connection) -> None:
@@ -112,9 +138,8 @@ def _serve(prepare: Callable[[], Measure], pipe: Connection) -> None:
 class _Worker:
     def __init__(self, contender: Contender) -> None:
         self.name = contender.name
-        context = multiprocessing.get_context("spawn")
-        self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(contender.prepare, theirs))
+        self._pipe, theirs = _SPAWN.Pipe()
+        self._process = _SPAWN.Process(target=_serve, args=(contender.prepare, theirs))
         before = dict(os.environ)
         os.environ.update(contender.environment)
         self._process.start()
@@ -128,11 +153,11 @@ class _Worker:
         except EOFError:
             raise RuntimeError(f"{self.name} stopped; its error is above") from None
 
-    def measure(self) -> tuple[float | None, ...]:
+    def measure(self) -> Mapping[str, float]:
         time.sleep(0.05)  # the last contender's threads spin for a moment before they sleep
         self._pipe.send(True)
         sample = self.wait()
-        return sample if isinstance(sample, tuple) else (sample,)
+        return sample if isinstance(sample, Mapping) else {"value": sample}
 
     def stop(self, failure: object, *_: object) -> None:
         if failure:
@@ -142,13 +167,26 @@ class _Worker:
         self._process.join()
 
 
-def measure_row(row: Row) -> dict[str, list[tuple[float | None, ...]]]:
-    """Each contender's samples, by its name."""
+def make_inputs(row: Row) -> None:
+    """In a process of its own: it may take gigabytes, which Linux would count in the peak memory of later children."""
     if row.setup:
         CACHE.mkdir(parents=True, exist_ok=True)
-        row.setup()
+        with ProcessPoolExecutor(1, _SPAWN) as process:
+            process.submit(row.setup).result()
+
+
+def _in_the_running(row: Row, results: Results) -> set[str]:
+    peers, names = {peer.name: results[peer.name] for peer in row.peers}, {row.ours.name}
+    for figure in row.figures:
+        if ranking := figure.ranking(peers):
+            best = next(iter(ranking.values()))
+            names |= {name for name, value in ranking.items() if min(value, best) >= _HOPELESS * max(value, best)}
+    return names
+
+
+def measure_row(row: Row) -> Results:
     contenders = [row.ours, *row.peers]
-    samples: dict[str, list[tuple[float | None, ...]]] = {contender.name: [] for contender in contenders}
+    results: dict[str, list[Mapping[str, float]]] = {contender.name: [] for contender in contenders}
     for group in [[contender] for contender in contenders] if row.in_turn else [contenders]:
         with ExitStack() as stack:
             workers = []
@@ -159,5 +197,7 @@ def measure_row(row: Row) -> dict[str, list[tuple[float | None, ...]]]:
                 worker.wait()
             for _ in range(row.rounds):
                 for worker in workers:
-                    samples[worker.name].append(worker.measure())
-    return samples
+                    results[worker.name].append(worker.measure())
+                running = _in_the_running(row, results)
+                workers = [worker for worker in workers if worker.name in running]
+    return results

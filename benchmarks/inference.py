@@ -1,4 +1,4 @@
-"""Reading a prompt, decoding and scoring."""
+"""Gab 1B, which no other engine runs as it is: reading a prompt, decoding and scoring, with random weights."""
 
 from functools import partial
 
@@ -6,41 +6,40 @@ import mlx.core as mx
 import numpy as np
 
 from benchmarks import peers
-from benchmarks.harness import Contender, Figure, Measure, Row, seconds
-from benchmarks.llama import twin_file
-from benchmarks.models import NARROW, WARM_UP_TOKENS, WIDE, model_file, random_ids
+from benchmarks.harness import Contender, Figure, Measure, Row, Sample, seconds, warmed
+from benchmarks.models import model_file, random_ids
+from benchmarks.workloads import PROMPT
 from gabctl import ops
 from gabctl.model import GAB_1B, Batch, ModelConfig, Transformer, count_parameters
+lazy from gabctl.formats import load_model
+
+_WARM_UP = 256  # tokens: enough to reach every expert, so that no round waits for a page of the file
 
 
 def _load(config: ModelConfig, dtype: ops.Dtype) -> Transformer:
-    from gabctl.formats import load_model
-
     ops.use_device("cpu")
-    path = model_file(config, dtype)
-    return load_model(str(path)).transformer
+    return load_model(model_file(config, dtype)).transformer
 
 
-def running(config: ModelConfig, dtype: ops.Dtype, depth: int, pieces: int, piece: int) -> Measure:
-    """As `llama.running`. Both are fed random ids, so neither can keep a repeated token's experts in the cache."""
+def running(config: ModelConfig, dtype: ops.Dtype, pieces: int, piece: int) -> Measure:
+    """`pieces` steps of `piece` random ids each, so no repeated token keeps its experts in the processor's cache."""
     model = _load(config, dtype)
     cache = model.new_cache()
 
     def feed(ids: np.ndarray) -> None:
         mx.eval(model.extend([cache], mx.array(ids), [len(ids)]))
 
-    feed(next(random_ids(config, max(depth, WARM_UP_TOKENS))))
+    feed(next(random_ids(config, _WARM_UP)))
     texts = random_ids(config, pieces, piece)
-    weight_bytes = count_parameters(config, active=True) * 4
+    gigabytes = count_parameters(config, active=True) * 4 / 1e9
 
-    def measure() -> tuple[float, float]:
-        cache.length = depth
+    def measure() -> Sample:
+        cache.length = 0
         text = next(texts)
         rate = text.size / seconds(lambda: [feed(ids) for ids in text])
-        return rate, rate * weight_bytes / 1e9
+        return {"value": rate} | ({"bandwidth": rate * gigabytes} if dtype == "f32" else {})
 
-    measure()
-    return measure
+    return warmed(measure)
 
 
 def scoring(config: ModelConfig) -> Measure:
@@ -52,50 +51,27 @@ def scoring(config: ModelConfig) -> Measure:
         batch = Batch(mx.array(ids[:, :-1]), mx.array(ids[:, 1:]))
         return config.context / seconds(lambda: mx.eval(model.token_losses(batch)))
 
-    measure()
-    return measure
+    return warmed(measure)
 
 
-def _write_files(config: ModelConfig, dtype: ops.Dtype) -> None:
-    model_file(config, dtype)
-    twin_file(config, dtype)
-
-
-def _beside_llama(
-    name: str,
-    job: str,
-    ratio: float,
-    config: ModelConfig,
-    dtype: ops.Dtype,
-    *,
-    depth: int = 0,
-    pieces: int,
-    piece: int = 1,
-) -> Row:
-    work = config, dtype, depth, pieces, piece
-    figures, rivals = [Figure(job, "tokens/s", ratio)], peers.llama_cpp(*work)
-    if dtype == "f32":
-        figures.append(Figure(f"{job}: weights read", "GB/s", 0.85))
-        rivals = [*rivals, peers.MEMORY]
-    ours = Contender("gabctl", partial(running, *work))
-    return Row(name, figures, ours, rivals, partial(_write_files, config, dtype))
+def _row(name: str, figure: Figure, dtype: ops.Dtype, pieces: int, piece: int, *rivals: Contender) -> Row:
+    ours = Contender("gabctl", partial(running, GAB_1B, dtype, pieces, piece))
+    return Row(name, [figure], ours, rivals, partial(model_file, GAB_1B, dtype))
 
 
 def rows() -> list[Row]:
+    bandwidth = Figure("Gab 1B, float32: weights read in decoding", "GB/s", share=0.85, quantity="bandwidth")
+    precision = peers.best_precision()
     return [
-        _beside_llama("prompt-q8", "Gab 1B, 512-token prompt, 8-bit", 2, GAB_1B, "q8", pieces=1, piece=512),
+        _row("prompt-q8", Figure(f"Gab 1B, 8 bits: {PROMPT}-token prompt", "tokens/s"), "q8", 1, PROMPT),
+        _row("decode-q8", Figure("Gab 1B, 8 bits: decode", "tokens/s"), "q8", 64, 1),
+        _row("decode-f32", bandwidth, "f32", 32, 1, peers.MEMORY),
         Row(
             "eval-bf16",
             [Figure("Gab 1B, `eval` in bf16", "tokens/s", 1.5)],
             Contender("gabctl", partial(scoring, GAB_1B)),
-            peers.pytorch_both_ways("bf16", "scoring", GAB_1B),
+            peers.pytorch_both_ways(precision, "scoring", GAB_1B, precision),
             partial(model_file, GAB_1B, "bf16"),
             rounds=3,
         ),
-        _beside_llama("decode-q8", "Decode Gab 1B, 8-bit", 1.5, GAB_1B, "q8", pieces=64),
-        _beside_llama("decode-q8-deep", "Decode Gab 1B, 8-bit, at depth 1,900", 2, GAB_1B, "q8", depth=1900, pieces=32),
-        _beside_llama("decode-f32", "Decode Gab 1B, float32", 1, GAB_1B, "f32", pieces=32),
-        _beside_llama("decode-q4", "Decode Gab 1B, 4-bit", 1, GAB_1B, "q4", pieces=96),
-        _beside_llama("decode-narrow", "Decode width 320, 6 experts of 700, 8-bit", 1, NARROW, "q8", pieces=256),
-        _beside_llama("decode-wide", "Decode width 1,024, 64 experts of 256, 8-bit", 1, WIDE, "q8", pieces=128),
     ]

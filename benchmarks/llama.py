@@ -1,139 +1,133 @@
-"""The llama.cpp peer. It cannot run Gab, so it runs a Mixtral-shaped twin that reads as many weights per token.
-
-It is driven through its C functions, one call a token, as its own llama-bench drives it.
-"""
+"""The llama.cpp peer, driven through its C functions as its own llama-bench drives it: no server, and no sampling."""
 
 import ctypes
 import logging
-from functools import cache
+from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+lazy import llama_cpp
 
-from benchmarks.harness import Measure, seconds
-from benchmarks.models import WARM_UP_TOKENS, cached, random_ids, random_matrix
+from benchmarks.harness import Measure, Sample, seconds
+from benchmarks.workloads import CLIENT_REPLY, CLIENTS, DEPTH, OPENING, PROMPT, REPLY, passages
 from gabctl import threads
-from gabctl.model import ModelConfig
 
-TYPES = {"f32": "F32", "q8": "Q8_0", "q4": "Q4_0"}  # Q4_0 is the 4-bit type that llama.cpp runs fastest on a CPU
-_BLOCK = 32  # weights that share a scale
-
-
-def twin_file(config: ModelConfig, dtype: str) -> Path:
-    return cached(config, f"{dtype}.gguf", lambda path: _write_twin(path, config, dtype))
+_WARM_UP = 64  # tokens: enough to reach the experts, so that no round waits for a page of the file
+_REPEATED = 125  # tokens: what a deep cache is filled with
 
 
-def _write_twin(path: Path, config: ModelConfig, dtype: str) -> None:
-    import gguf
+class Flags(NamedTuple):
+    flash: bool = True
+    cache: str = "f16"
+    micro_batch: int = 512
+    unified: bool = True  # one cache for all sequences
 
-    kind = gguf.GGMLQuantizationType[TYPES[dtype]]
-    dim, experts = config.dim, config.experts
-    # A gated expert has three matrices to Gab's two. Rounding down can only favour the peer.
-    hidden = config.hidden * 2 // 3 // _BLOCK * _BLOCK
-    partial = path.with_suffix(".partial")
-    writer = gguf.GGUFWriter(partial, "llama")
-    writer.add_tokenizer_model("no_vocab")
-    writer.add_vocab_size(config.vocab)
-    writer.add_context_length(config.context)
-    writer.add_embedding_length(dim)
-    writer.add_block_count(config.layers)
-    writer.add_feed_forward_length(hidden)
-    writer.add_head_count(config.heads)
-    writer.add_head_count_kv(config.heads)
-    writer.add_rope_dimension_count(config.head_dim)
-    writer.add_layer_norm_rms_eps(config.norm_epsilon)
-    writer.add_expert_count(experts)
-    writer.add_expert_used_count(config.experts_per_token)
-
-    @cache
-    def stored(rows: int, columns: int, role: str, copies: int = 0) -> np.ndarray:
-        matrix = gguf.quantize(random_matrix((rows, columns), role), kind)
-        return np.stack([matrix] * copies) if copies else matrix
-
-    gain = np.ones(dim, np.float32)
-    writer.add_tensor("token_embd.weight", stored(config.vocab, dim, "embedding"), raw_dtype=kind)
-    writer.add_tensor("output_norm.weight", gain)
-    for layer in range(config.layers):
-        block = f"blk.{layer}"
-        writer.add_tensor(f"{block}.attn_norm.weight", gain)
-        for name in "q", "k", "v", "output":
-            writer.add_tensor(f"{block}.attn_{name}.weight", stored(dim, dim, "attention"), raw_dtype=kind)
-        writer.add_tensor(f"{block}.ffn_norm.weight", gain)
-        writer.add_tensor(f"{block}.ffn_gate_inp.weight", random_matrix((experts, dim), "router", seed=layer))
-        for name, shape in ("gate", (hidden, dim)), ("up", (hidden, dim)), ("down", (dim, hidden)):
-            writer.add_tensor(
-                f"{block}.ffn_{name}_exps.weight", stored(*shape, "feed_forward", experts), raw_dtype=kind
-            )
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    partial.replace(path)
+    def __str__(self) -> str:
+        words = "-fa" * self.flash, f"{self.cache} cache" * (self.cache != "f16"), "split cache" * (not self.unified)
+        return ", ".join(filter(None, (*words, f"-ub {self.micro_batch}" * (self.micro_batch != 512)))) or "no -fa"
 
 
-def _context(config: ModelConfig, dtype: str, flash: bool, sequences: int = 1, unified: bool = False) -> object:
-    import llama_cpp as llama
-
-    llama.llama_backend_init()
+def _start() -> None:
+    llama_cpp.llama_backend_init()
     logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
-    model_settings = llama.llama_model_default_params()
-    model_settings.n_gpu_layers = 0
-    model = llama.llama_model_load_from_file(bytes(twin_file(config, dtype)), model_settings)
-    settings = llama.llama_context_default_params()
-    settings.n_ctx = settings.n_batch = config.context
-    settings.n_threads = settings.n_threads_batch = threads.count()
-    settings.flash_attn_type = int(flash)
-    settings.no_perf = True
-    settings.n_seq_max, settings.kv_unified = sequences, unified
-    return llama.llama_init_from_model(model, settings)
 
 
-def running(config: ModelConfig, dtype: str, depth: int, pieces: int, piece: int, flash: bool) -> Measure:
-    """The rate of `pieces` calls of `piece` tokens each, after `depth` tokens."""
-    import llama_cpp as llama
+def quantize(source: Path, destination: Path, kind: str) -> None:
+    _start()
+    settings, partial = llama_cpp.llama_model_quantize_default_params(), destination.with_suffix(".partial")
+    settings.ftype, settings.nthread = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}"), threads.count()
+    if llama_cpp.llama_model_quantize(bytes(source), bytes(partial), ctypes.byref(settings)):
+        raise RuntimeError(f"llama.cpp could not quantize {source}")
+    partial.replace(destination)
 
-    context = _context(config, dtype, flash)
 
-    def feed(ids: np.ndarray) -> None:
-        batch = llama.llama_batch_get_one(ids.ctypes.data_as(ctypes.POINTER(ctypes.c_int32)), len(ids))
-        if llama.llama_decode(context, batch):
+class Context:
+    def __init__(self, path: Path, flags: Flags, length: int, sequences: int = 1) -> None:
+        _start()
+        model_settings = llama_cpp.llama_model_default_params()
+        model_settings.n_gpu_layers = 0
+        if not (model := llama_cpp.llama_model_load_from_file(bytes(path), model_settings)):
+            raise RuntimeError(f"llama.cpp could not load {path}")
+        settings = llama_cpp.llama_context_default_params()
+        settings.n_ctx, settings.n_ubatch, settings.n_seq_max = length, flags.micro_batch, sequences
+        settings.n_threads = settings.n_threads_batch = threads.count()
+        settings.flash_attn_type, settings.kv_unified, settings.no_perf = int(flags.flash), flags.unified, True
+        settings.type_k = settings.type_v = getattr(llama_cpp, f"GGML_TYPE_{flags.cache.upper()}")
+        self.handle = llama_cpp.llama_init_from_model(model, settings)
+        self.memory = llama_cpp.llama_get_memory(self.handle)
+        self._vocab = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
+        self._batch = llama_cpp.llama_batch_init(PROMPT, 0, 1)
+
+    def _decode(self, batch: object) -> None:
+        if llama_cpp.llama_decode(self.handle, batch):
             raise RuntimeError("llama.cpp could not decode")
-        llama.llama_synchronize(context)
+        llama_cpp.llama_synchronize(self.handle)
 
-    feed(next(random_ids(config, max(depth, WARM_UP_TOKENS))))
-    texts = random_ids(config, pieces, piece)
+    def feed(self, ids: np.ndarray) -> None:
+        """Add int32 ids to the first sequence, with logits for the last one."""
+        self._decode(llama_cpp.llama_batch_get_one(ids.ctypes.data_as(ctypes.POINTER(ctypes.c_int32)), len(ids)))
 
-    def measure() -> float:
-        llama.llama_memory_seq_rm(llama.llama_get_memory(context), 0, depth, -1)
-        text = next(texts)
-        return text.size / seconds(lambda: [feed(ids) for ids in text])
+    def logits(self, tokens: Iterable[tuple[int, int, int]]) -> np.ndarray:
+        """Those that follow each (id, sequence, position). They last until the next call."""
+        batch = self._batch
+        for row, (token, sequence, position) in enumerate(tokens):
+            batch.token[row], batch.pos[row], batch.logits[row] = token, position, True
+            batch.n_seq_id[row], batch.seq_id[row][0], batch.n_tokens = 1, sequence, row + 1
+        self._decode(batch)
+        return np.ctypeslib.as_array(llama_cpp.llama_get_logits(self.handle), (batch.n_tokens, self._vocab))
 
-    measure()
+    def keep(self, length: int) -> None:
+        """Forget all later positions, in every sequence."""
+        llama_cpp.llama_memory_seq_rm(self.memory, -1, length, -1)
+
+    def decoding_rate(self, ids: np.ndarray) -> float:
+        return len(ids) / seconds(lambda: [self.feed(token) for token in ids[:, None]])
+
+
+def alone(path: Path, ids: np.ndarray, flags: Flags) -> Measure:
+    context, prompts = Context(path, flags, PROMPT), passages(ids, PROMPT)
+    context.feed(ids[:_WARM_UP])
+
+    def measure() -> Sample:
+        prompt = next(prompts)
+        context.keep(0)
+        took = seconds(lambda: context.feed(prompt))
+        context.keep(OPENING)
+        return {"prompt": PROMPT / took, "decode": context.decoding_rate(prompt[OPENING:][:REPLY])}
+
     return measure
 
 
-def batched(config: ModelConfig, dtype: str, sequences: int, steps: int, flash: bool, unified: bool) -> Measure:
-    """The rate of `steps` calls with one token for each of several new sequences, as in llama-batched-bench."""
-    import llama_cpp as llama
+def deep(path: Path, ids: np.ndarray, flags: Flags) -> Measure:
+    """The cache holds copies of one passage, which cost a step what any text does, and save minutes of reading."""
+    context, replies = Context(path, flags, DEPTH + REPLY, sequences=2), passages(ids[DEPTH:], REPLY)
+    context.feed(ids[:_REPEATED])
+    state = (ctypes.c_uint8 * llama_cpp.llama_state_seq_get_size(context.handle, 0))()
+    llama_cpp.llama_state_seq_get_data(context.handle, state, len(state), 0)
+    for start in range(_REPEATED, DEPTH, _REPEATED):
+        if not llama_cpp.llama_state_seq_set_data(context.handle, state, len(state), 1):
+            raise RuntimeError("llama.cpp could not fill its cache")
+        llama_cpp.llama_memory_seq_add(context.memory, 1, -1, -1, start)
+        llama_cpp.llama_memory_seq_cp(context.memory, 1, 0, -1, -1)
+        llama_cpp.llama_memory_seq_rm(context.memory, 1, -1, -1)
+    context.feed(ids[:1])  # turns the copied keys to their new positions
 
-    context = _context(config, dtype, flash, sequences, unified)
-    batch = llama.llama_batch_init(sequences, 0, 1)
-    batch.n_tokens = sequences
-    texts = random_ids(config, steps, sequences)
+    def measure() -> float:
+        context.keep(DEPTH)
+        return context.decoding_rate(next(replies))
+
+    return measure
+
+
+def together(path: Path, ids: np.ndarray, flags: Flags) -> Measure:
+    """One token for each of several new sequences in every step, as in llama-batched-bench."""
+    context, texts = Context(path, flags, CLIENTS * CLIENT_REPLY, CLIENTS), passages(ids, CLIENTS * CLIENT_REPLY)
 
     def decode(text: np.ndarray) -> None:
-        for position, ids in enumerate(text.tolist()):
-            for row, token in enumerate(ids):
-                batch.token[row], batch.pos[row], batch.logits[row] = token, position, True
-                batch.n_seq_id[row], batch.seq_id[row][0] = 1, row
-            if llama.llama_decode(context, batch):
-                raise RuntimeError("llama.cpp could not decode")
-            llama.llama_synchronize(context)
+        context.keep(0)
+        for position, tokens in enumerate(text.reshape(CLIENTS, -1).T.tolist()):
+            context.logits((token, sequence, position) for sequence, token in enumerate(tokens))
 
-    def measure() -> float:
-        llama.llama_memory_clear(llama.llama_get_memory(context), False)
-        text = next(texts)
-        return text.size / seconds(lambda: decode(text))
-
-    measure()
-    return measure
+    decode(ids[:_WARM_UP])
+    return lambda: CLIENTS * CLIENT_REPLY / seconds(lambda: decode(next(texts)))

@@ -12,13 +12,14 @@ import numpy as np
 from benchmarks.harness import CACHE
 from gabctl import ops
 from gabctl.model import ModelConfig, tensors
+lazy from gabctl.formats import StoredModel, write_safetensors
+lazy from gabctl.tokenizer import parse_vocabulary
 
 MINI = ModelConfig(vocab=4096, dim=256, layers=4, heads=4, experts=8, hidden=512, context=256)
 # Two shapes that no kernel is tuned on.
 NARROW = ModelConfig(vocab=5000, dim=320, layers=6, heads=5, experts=6, hidden=700, context=384)
 WIDE = ModelConfig(vocab=8000, dim=1024, layers=4, heads=16, experts=64, hidden=256, context=512)
 
-WARM_UP_TOKENS = 256  # enough to reach every expert, so that no round waits for a page of the file
 FIXTURES = Path(__file__).parent.parent / "tests" / "fixtures"
 
 
@@ -73,8 +74,6 @@ def vocabulary_json(size: int) -> str:
 
 def model_file(config: ModelConfig, dtype: ops.Dtype) -> Path:
     """A safetensors file of this shape, with a vocabulary. It is written on first use."""
-    from gabctl.formats import StoredModel, write_safetensors
-    from gabctl.tokenizer import parse_vocabulary
 
     def write(path: Path) -> None:
         vocabulary = parse_vocabulary(vocabulary_json(config.vocab), "the benchmark's vocabulary")

@@ -12,6 +12,8 @@ from gabctl.formats.transformers.configuration_gab import GabConfig
 from gabctl.formats.transformers.modeling_gab import GabForCausalLM, GabMixture
 from gabctl.model import ModelConfig, family_of
 
+DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
+
 
 def their_config(config: ModelConfig) -> GabConfig:
     return GabConfig(
@@ -135,8 +137,8 @@ def training(
     return lambda: steps * rows * length / seconds(lambda: [step() for _ in range(steps)])
 
 
-def scoring(config: ModelConfig, compiled: bool) -> Measure:
-    model = _random_model(config, torch.bfloat16, "cpu", compiled).eval()
+def scoring(config: ModelConfig, precision: str, compiled: bool) -> Measure:
+    model = _random_model(config, DTYPES[precision], "cpu", compiled).eval()
     windows = random_ids(config, 1, config.context + 1)
 
     @torch.inference_mode()

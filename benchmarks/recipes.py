@@ -14,8 +14,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+lazy from matplotlib.figure import Figure
+lazy from matplotlib.ticker import EngFormatter
 
-from benchmarks.corpora import TEXT, text_file
+from benchmarks.corpora import text_file
 from benchmarks.harness import CACHE, GABCTL, run_command
 from gabctl.model import ModelConfig, count_parameters
 from gabctl.runs.curves import read_curves
@@ -141,9 +143,6 @@ def table() -> Iterator[str]:
 
 
 def draw(picture: Path) -> None:
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import EngFormatter
-
     figure = Figure(figsize=(9, 6.4), layout="constrained")
     for (size, config), row in zip(SIZES.items(), figure.subplots(len(SIZES), 2, sharey=True), strict=True):
         for measure, axes in zip(MEASURES, row, strict=True):
@@ -164,8 +163,7 @@ def draw(picture: Path) -> None:
 
 def _make_data() -> None:
     if not (FOLDER / "data").exists():
-        for folder in TEXT, FOLDER:
-            folder.mkdir(parents=True, exist_ok=True)
+        FOLDER.mkdir(parents=True, exist_ok=True)
         text, vocabulary = text_file("english"), FOLDER / "vocab.json"
         run_command(*GABCTL, "train-bpe", text, "-o", vocabulary, "--vocab-size", VOCAB, "--force")
         run_command(*GABCTL, "shard", text, "-v", vocabulary, "-o", FOLDER / "data")

@@ -3,22 +3,21 @@
 import os
 import platform
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from importlib.metadata import PackageNotFoundError, version
 from statistics import median
 
-from benchmarks.harness import Figure, Row
+from benchmarks.harness import Figure, Results, Row
 from gabctl import threads
+lazy from gabctl.checkup.machine import processor_name
 
-HEADER = "| Job | gabctl | Best peer | Ratio | Target | Met |\n| --- | --- | --- | --- | --- | --- |"
+HEADER = "| Job | gabctl | Beside | Ratio | Target | Met |\n| --- | --- | --- | --- | --- | --- |"
 
 
 def hardware() -> str:
-    from gabctl.checkup.machine import processor_name
-
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     versions = [f"Python {platform.python_version()}"]
-    for package in "gabctl", "mlx", "numba", "torch", "llama-cpp-python":
+    for package in "gabctl", "mlx", "numba", "torch", "peft", "llama-cpp-python":
         try:
             versions.append(f"{package} {version(package)}")
         except PackageNotFoundError:
@@ -39,18 +38,22 @@ def _cell(values: Sequence[float], unit: str) -> str:
     return f"{_number(middle)} {unit}{spread}"
 
 
-def _line(figure: Figure, ours: Sequence[float], peers: Mapping[str, Sequence[float]]) -> str:
+def _line(figure: Figure, ours: Sequence[float], peers: Results) -> str:
     value, sign = median(ours), 1 if figure.is_rate else -1
     peer = ratio = ""
     targets, met = [], []
     if figure.ratio:
         targets.append(f"{figure.ratio:g}×")
-    if peers:
-        best = max(peers, key=lambda name: sign * median(peers[name]))
-        times = (value / median(peers[best])) ** sign
-        peer, ratio = f"{_cell(peers[best], figure.unit)} ({best})", f"{times:.2f}×"
+    if figure.share:
+        targets.append(f"at {'least' if figure.is_rate else 'most'} {figure.share:.0%}")
+    if ranking := figure.ranking(peers):
+        name, theirs = next(iter(ranking.items()))
+        peer = f"{_cell(figure.values(peers[name]), figure.unit)} ({name})"
+        ratio = f"{value / theirs:.0%} of it" if figure.share else f"{(value / theirs) ** sign:.2f}×"
         if figure.ratio:
-            met.append(times >= figure.ratio)
+            met.append((value / theirs) ** sign >= figure.ratio)
+        if figure.share:
+            met.append(sign * value >= sign * figure.share * theirs)
     if figure.limit is not None:
         targets.append(f"{'over' if figure.is_rate else 'under'} {figure.limit:g} {figure.unit}")
         met.append(sign * value >= sign * figure.limit)
@@ -58,13 +61,10 @@ def _line(figure: Figure, ours: Sequence[float], peers: Mapping[str, Sequence[fl
     return f"| {figure.job} | {_cell(ours, figure.unit)} | {peer} | {ratio} | {', '.join(targets)} | {verdict} |"
 
 
-def lines(row: Row, samples: Mapping[str, Sequence[Sequence[float | None]]]) -> Iterator[tuple[str, str]]:
+def lines(row: Row, results: Results) -> Iterator[tuple[str, str]]:
     """For each figure, its line of the table and a plain line with every contender's result."""
-    for index, figure in enumerate(row.figures):
-        values = {
-            name: [value for sample in rounds for value in sample[index : index + 1] if value is not None]
-            for name, rounds in samples.items()
-        }
-        values = {name: rounds for name, rounds in values.items() if rounds}
-        everyone = "; ".join(f"{name} {_cell(rounds, figure.unit)}" for name, rounds in values.items())
-        yield _line(figure, values.pop(row.ours.name), values), everyone
+    peers = {name: rounds for name, rounds in results.items() if name != row.ours.name}
+    for figure in row.figures:
+        names = row.ours.name, *figure.ranking(peers)
+        everyone = "; ".join(f"{name} {_cell(figure.values(results[name]), figure.unit)}" for name in names)
+        yield _line(figure, figure.values(results[row.ours.name]), peers), everyone

@@ -1,236 +1,149 @@
-"""`chat` and `serve` as their users meet them: through a terminal and over HTTP, with default sampling."""
+"""What speculation gives, and what a schema, the terminal and the server cost. Each is gabctl beside itself."""
 
-import http.client
-import json
-import os
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from functools import partial
-from itertools import count
-from typing import Any, NamedTuple
-from urllib.parse import urlsplit
+from itertools import count, cycle
 
-import pexpect
+from benchmarks.clients import Server, Terminal, Timed
+from benchmarks.corpora import prose
+from benchmarks.harness import Contender, Figure, Measure, Row, Sample, warmed
+from benchmarks.open_models import SMOLLM2_135M, TRAINED, OpenModel
+from gabctl import ops
+lazy from gabctl.formats import load_model
+lazy from gabctl.infer.engine import Engine
+lazy from gabctl.infer.one_shot import reply_to
+lazy from gabctl.infer.question_files import chat_of
+lazy from gabctl.infer.settings import settings_for
 
-from benchmarks import llama
-from benchmarks.harness import GABCTL, Contender, Figure, Measure, Row
-from benchmarks.models import model_file
-from gabctl.model import GAB_1B
-
-REPLY_TOKENS = 128
-TURN_TOKENS = 100  # in each of the nine replies before the tenth
-CLIENTS, CLIENT_TOKENS = 16, 64
-PEER_STEPS = 16  # its contexts stay shorter than the clients', and it reads no prompts and samples nothing
-
-_PROMPT = "\x1b[?2004h"  # the line editor turns bracketed paste on whenever it is ready
-_SENT = "\x1b[?2004l"
-_ANSWER = "The king has gone down to the river, and he will not come back before the night is over. " * 3
-
-
-def _questions() -> Iterator[str]:
-    return (f"{number}: and what did the king say to his people when he came home again?" for number in count())
-
-
-class _Timed(NamedTuple):
-    began: float
-    first: float  # when the first token arrived
-    ended: float
-    tokens: int
-
-    @property
-    def rate(self) -> float:
-        return (self.tokens - 1) / (self.ended - self.first)
+_REPLY = 96  # tokens
+_EARLIER_ANSWER = "The king has gone down to the river, and he will not come back before the night is over. " * 3
+_TOPICS = "a lighthouse keeper", "a lost dog", "a winter market", "an old piano", "a long train journey", "a baker"
+_PERSON = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string"},
+        "age": {"type": "integer"},
+        "job": {"enum": ["baker", "nurse", "pilot"]},
+    },
+    "required": ["name", "age", "job"],
+    "additionalProperties": False,
+}
+_PEOPLE = {
+    "type": "object",
+    "properties": {"people": {"type": "array", "items": _PERSON, "minItems": 3}},
+    "required": ["people"],
+    "additionalProperties": False,
+}
 
 
-def _launch(*arguments: object) -> pexpect.spawn:
-    """A command on a terminal of its own, which hangs it up when this process ends."""
-    words = [*GABCTL[1:], *map(str, arguments), "-m", str(model_file(GAB_1B, "q8")), "--device", "cpu"]
-    environment = {name: value for name, value in os.environ.items() if name != "GABCTL_API_KEY"} | {"TERM": "xterm"}
-    child = pexpect.spawn(GABCTL[0], words, env=environment, encoding="utf-8", timeout=120)
-    child.delaybeforesend = child.delayafterread = None
-    return child
+def _stories() -> Iterator[str]:
+    return (f"Write a long story about {topic}." for topic in cycle(_TOPICS))
 
 
-def _warmed(measure: Measure) -> Measure:
-    """Enough tokens to reach every expert, so that no round waits for a page of the file."""
-    measure()
-    measure()
-    return measure
+def _edits() -> Iterator[str]:
+    paragraphs = (line for line in prose().read_text("utf-8").splitlines() if len(line) > 450 and "Debian" in line)
+    return (f'Repeat this text exactly, but write "Acme" for "Debian".\n\n{text}' for text in cycle(paragraphs))
 
 
-def bare_engine() -> Measure:
-    from gabctl import ops
-    from gabctl.formats import load_model
-    from gabctl.infer.engine import Engine
-    from gabctl.infer.prompts import encode_prompt
-    from gabctl.infer.reply import Reply
-    from gabctl.infer.settings import Settings
+def replies(model: OpenModel, *options: str) -> Measure:
+    """An edit is greedy, as a program would ask for it. A story is sampled, since a greedy one soon repeats itself."""
+    server, edits, stories, seeds = Server(model.rounded("q8"), *options), _edits(), _stories(), count()
 
+    def measure() -> Sample:
+        edit = server.chat([next(edits)], _REPLY, temperature=0)
+        return {"copying": edit.rate, "new": server.chat([next(stories)], _REPLY, seed=next(seeds)).rate}
+
+    return warmed(measure)
+
+
+def json_replies(model: OpenModel, constrained: bool) -> Measure:
+    server, seeds = Server(model.rounded("q8"), "--no-speculate"), count()
+    schema = {"type": "json_schema", "json_schema": {"name": "people", "schema": _PEOPLE, "strict": True}}
+    fields = {"response_format": schema} if constrained else {}
+    question = "Invent ten people. Give each one's name, age and job as JSON."
+    return warmed(lambda: server.chat([question], _REPLY, seed=next(seeds), **fields).rate)
+
+
+def bare_engine(model: OpenModel) -> Measure:
     ops.use_device("cpu")
-    model, questions = load_model(model_file(GAB_1B, "q8")), _questions()
-    engine = Engine(model.transformer, model.vocabulary)
+    loaded, stories = load_model(model.rounded("q8")), _stories()
+    engine = Engine(loaded.transformer, loaded.vocabulary)
+    settings = settings_for(loaded, {"max_tokens": _REPLY, "seed": 0}, chat=True)
 
     def measure() -> float:
-        prompt = encode_prompt(model.vocabulary, next(questions))
-        engine.start(reply := Reply(model.vocabulary, prompt, Settings(max_tokens=REPLY_TOKENS)))
+        engine.start(reply := reply_to(engine, chat_of(next(stories), ""), settings, think=None))
         engine.step()
         first = time.perf_counter()
         while engine.busy:
             engine.step()
-        return _Timed(first, first, time.perf_counter(), len(reply.tokens)).rate
+        return Timed(first, first, time.perf_counter(), len(reply.tokens)).rate
 
-    return _warmed(measure)
-
-
-def _chat(max_tokens: int) -> Callable[[str, str], _Timed]:
-    """Returns a function that asks a question, and then runs a command."""
-    child = _launch("chat", "--no-history", "--max-tokens", max_tokens)
-    child.expect_exact(_PROMPT)
-
-    def ask(question: str, command: str) -> _Timed:
-        child.send(f"\x1b[200~{question}\x1b[201~")
-        child.expect_exact(question[-6:])
-        began = time.perf_counter()
-        child.send("\r")
-        child.expect_exact(_SENT)
-        child.expect(".")
-        first = time.perf_counter()
-        child.expect(r"(\d+) tokens? · ", searchwindowsize=300)
-        timed = _Timed(began, first, time.perf_counter(), int(child.match[1]))
-        child.expect_exact(_PROMPT)
-        child.send(command + "\r")
-        child.expect_exact(_PROMPT)
-        return timed
-
-    return ask
+    return warmed(measure)
 
 
-def chat_decoding() -> Measure:
-    ask, questions = _chat(REPLY_TOKENS), _questions()
-    return _warmed(lambda: ask(next(questions), "/reset").rate)
+def chat_decoding(model: OpenModel) -> Measure:
+    terminal, stories = Terminal(model.rounded("q8"), "--max-tokens", _REPLY, "--seed", 0), _stories()
+    return warmed(lambda: terminal.ask(next(stories), "/reset").rate)
 
 
-def chat_tenth_turn() -> Measure:
-    ask, questions = _chat(TURN_TOKENS), _questions()
+def serve_decoding(model: OpenModel) -> Measure:
+    server, stories = Server(model.rounded("q8")), _stories()
+    return warmed(lambda: server.chat([next(stories)], _REPLY, seed=0).rate)
+
+
+def chat_tenth_turn(model: OpenModel) -> Measure:
+    terminal, stories = Terminal(model.rounded("q8"), "--max-tokens", _REPLY), _stories()
     for _ in range(9):
-        ask(next(questions), "")
-
-    def measure() -> float:
-        timed = ask(next(questions), "/undo")
-        return timed.first - timed.began
-
-    return measure
+        terminal.ask(next(stories))
+    return lambda: terminal.ask(next(stories), "/undo").wait
 
 
-def _serve() -> Callable[[list[str], int], _Timed]:
-    """Returns a function that streams a reply to alternating messages."""
-    child = _launch("serve", "--port", 0, "--json")
-    child.expect(r"\{.*\}")
-    address = urlsplit(json.loads(child.after)["url"]).netloc
-
-    def ask(texts: list[str], max_tokens: int, _keeps_server_alive: object = child) -> _Timed:
-        messages = [{"role": ("user", "assistant")[place % 2], "content": text} for place, text in enumerate(texts)]
-        body: dict[str, Any] = {"messages": messages, "max_tokens": max_tokens, "stream": True}
-        began, connection = time.perf_counter(), http.client.HTTPConnection(address)
-        connection.request(
-            "POST", "/v1/chat/completions", json.dumps(body | {"stream_options": {"include_usage": True}})
-        )
-        lines = iter(connection.getresponse())
-        next(lines)  # the role, which leaves together with the first token
-        first = time.perf_counter()
-        *_, last = (json.loads(line[6:]) for line in lines if line.startswith(b"data: {"))
-        connection.close()
-        return _Timed(began, first, time.perf_counter(), last["usage"]["completion_tokens"])
-
-    return ask
+def serve_tenth_turn(model: OpenModel) -> Measure:
+    """The worst case: the last answer comes back changed, so it is read again with the new question."""
+    server, stories = Server(model.rounded("q8")), _stories()
+    texts = [text for _ in range(9) for text in (next(stories), _EARLIER_ANSWER)]
+    server.chat(texts[:-1], 1)
+    numbers = count()
+    return warmed(lambda: server.chat([*texts[:-1], f"{next(numbers)}. {texts[-1]}", next(stories)], 1).wait)
 
 
-def serve_decoding() -> Measure:
-    ask, questions = _serve(), _questions()
-    return _warmed(lambda: ask([next(questions)], REPLY_TOKENS).rate)
+def _write_files(model: OpenModel) -> None:
+    prose()
+    model.rounded("q8")
 
 
-def serve_tenth_turn() -> Measure:
-    """The worst case: the last answer comes back without its trace, so it is read again with the new question."""
-    ask, questions = _serve(), _questions()
-
-    def measure() -> float:
-        texts = [text for _ in range(9) for text in (next(questions), _ANSWER)]
-        ask(texts[:-1], 1)
-        timed = ask([*texts, next(questions)], 1)
-        return timed.first - timed.began
-
-    return _warmed(measure)
-
-
-def serve_clients(clients: int) -> Measure:
-    """All the clients' tokens over the time from the first request to the last reply, prompts included."""
-    ask, numbers = _serve(), count()
-
-    def measure() -> tuple[float, float | None]:
-        with ThreadPoolExecutor(clients) as pool:
-            replies = list(pool.map(lambda _: ask([f"Why {next(numbers)}?"], CLIENT_TOKENS), range(clients)))
-        took = max(reply.ended for reply in replies) - min(reply.began for reply in replies)
-        rate = sum(reply.tokens for reply in replies) / took
-        return rate, rate if clients > 1 else None
-
-    return _warmed(measure)
-
-
-def llama_clients(flash: bool, unified: bool) -> Measure:
-    measure = llama.batched(GAB_1B, "q8", CLIENTS, PEER_STEPS, flash, unified)
-    return lambda: (None, measure())
-
-
-def _write_files() -> None:
-    model_file(GAB_1B, "q8")
-    llama.twin_file(GAB_1B, "q8")
+def _speculation_row(model: OpenModel) -> Row:
+    figures = [
+        Figure(f"{model.title}, 8 bits: a reply that copies its prompt", "tokens/s", 2, quantity="copying"),
+        Figure(f"{model.title}, 8 bits: a reply that does not", "tokens/s", 0.97, quantity="new"),
+    ]
+    plain = Contender("without speculation", partial(replies, model, "--no-speculate"))
+    ours = Contender("gabctl", partial(replies, model))
+    return Row(f"speculate-{model.name}", figures, ours, [plain], partial(_write_files, model))
 
 
 def rows() -> list[Row]:
-    setup, bare = partial(model_file, GAB_1B, "q8"), [Contender("the bare engine", bare_engine)]
-    many = f"Gab 1B, 8-bit, {CLIENTS} clients of `serve`"
-    return [
-        *(
-            Row(
-                f"{name}-decode",
-                [Figure(f"Decode Gab 1B, 8-bit, in `{name}`", "tokens/s", 0.95)],
-                Contender("gabctl", prepare),
-                bare,
-                setup,
-                rounds=21,
-            )
-            for name, prepare in (("chat", chat_decoding), ("serve", serve_decoding))
-        ),
-        *(
-            Row(
-                f"{name}-tenth-turn",
-                [Figure(f"Gab 1B, 8-bit, tenth turn's first token in `{name}`", "s", limit=0.15)],
-                Contender("gabctl", prepare),
-                setup=setup,
-            )
-            for name, prepare in (("chat", chat_tenth_turn), ("serve", serve_tenth_turn))
-        ),
+    model = SMOLLM2_135M  # the fastest, so that any other cost shows most
+    title, setup = f"{model.title}, 8 bits", partial(_write_files, model)
+    bare = [Contender("the bare engine", partial(bare_engine, model))]
+    table = [
+        *map(_speculation_row, TRAINED),
         Row(
-            "serve-clients",
-            [
-                Figure(f"{many}, against one", "tokens/s", 1.8),
-                Figure(f"{many}, against batched decoding", "tokens/s", 1),
-            ],
-            Contender("gabctl", partial(serve_clients, CLIENTS)),
-            [
-                Contender("one client", partial(serve_clients, 1)),
-                *(
-                    Contender(
-                        f"llama.cpp {attention}, {cache} cache",
-                        partial(llama_clients, attention == "flash", cache == "one"),
-                    )
-                    for attention in ("plain", "flash")
-                    for cache in ("one", "split")
-                ),
-            ],
-            _write_files,
-            rounds=3,
+            "constrained",
+            [Figure(f"{title}: decode under a JSON schema", "tokens/s", share=0.9)],
+            Contender("gabctl", partial(json_replies, model, True)),
+            [Contender("free decoding", partial(json_replies, model, False))],
+            setup,
+            rounds=9,
         ),
     ]
+    fronts = ("chat", chat_decoding, chat_tenth_turn), ("serve", serve_decoding, serve_tenth_turn)
+    for name, decoding, tenth_turn in fronts:
+        rate = Figure(f"{title}: decode in `{name}`", "tokens/s", share=0.95)
+        wait = Figure(f"{title}: the tenth turn's first token in `{name}`", "s", limit=0.15)
+        table += [
+            Row(f"{name}-decode", [rate], Contender("gabctl", partial(decoding, model)), bare, setup, rounds=9),
+            Row(f"{name}-tenth-turn", [wait], Contender("gabctl", partial(tenth_turn, model)), setup=setup),
+        ]
+    return table

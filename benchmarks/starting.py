@@ -1,12 +1,13 @@
 """Whole commands, from the shell's point of view: the wait for the first token, peak memory, and first use ever."""
 
 import tempfile
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 from benchmarks.harness import GABCTL, Contender, Figure, Measure, Row, run_command
 from benchmarks.models import MINI, model_file, random_ids, vocabulary_json
-from gabctl import ops
+from benchmarks.open_models import GRANITE
 from gabctl.model import GAB_1B
 
 
@@ -14,12 +15,13 @@ def _varied_text(words: int) -> str:
     return " ".join(f"{number:x}" for number in next(random_ids(GAB_1B, words)))
 
 
-def _starting(dtype: ops.Dtype) -> Measure:
-    path = model_file(GAB_1B, dtype)
+def _starting(source: Callable[[], Path]) -> Measure:
+    path = source()
     chat = *GABCTL, "chat", "--device", "cpu", "-m", path, "--seed", 0, "--max-tokens"
     # A long turn touches every expert, so it is the one whose memory counts. It also leaves the file cached.
     peak = run_command(*chat, 16, stdin=_varied_text(250).encode()).peak_bytes
-    return lambda: (run_command(*chat, 1, stdin=b"Hello, who are you?").seconds, (peak - path.stat().st_size) / 1e9)
+    memory = {"memory": (peak - path.stat().st_size) / 1e9}
+    return lambda: {"value": run_command(*chat, 1, stdin=b"Hello, who are you?").seconds} | memory
 
 
 def _cold(*arguments: object, stdin: bytes = b"") -> float:
@@ -46,20 +48,25 @@ def _first_pretrain() -> Measure:
 
 
 def rows() -> list[Row]:
-    dtypes: tuple[ops.Dtype, ...] = "f32", "bf16", "q8", "q4"
+    sources = {
+        "granite": ("Granite, as downloaded", GRANITE.original),
+        "granite-q8": ("Granite, 8 bits", partial(GRANITE.rounded, "q8")),
+        "f32": ("Gab 1B, float32", partial(model_file, GAB_1B, "f32")),
+        "q8": ("Gab 1B, 8 bits", partial(model_file, GAB_1B, "q8")),
+    }
     return [
         *(
             Row(
-                f"start-{dtype}",
+                f"start-{name}",
                 [
-                    Figure(f"Gab 1B, {dtype}: from `gabctl chat` to the first token", "s", limit=2),
-                    Figure(f"Gab 1B, {dtype}: peak memory beyond the file's size", "GB", limit=0.7),
+                    Figure(f"{title}: from `gabctl chat` to the first token", "s", limit=2),
+                    Figure(f"{title}: peak memory beyond the file's size", "GB", limit=0.7, quantity="memory"),
                 ],
-                Contender("gabctl", partial(_starting, dtype)),
-                setup=partial(model_file, GAB_1B, dtype),
+                Contender("gabctl", partial(_starting, source)),
+                setup=source,
                 rounds=3,
             )
-            for dtype in dtypes
+            for name, (title, source) in sources.items()
         ),
         Row(
             "first-chat",

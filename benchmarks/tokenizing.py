@@ -7,12 +7,20 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import redirect_stdout
 from functools import partial
+from io import StringIO
 from pathlib import Path
 
-from benchmarks import corpora
-from benchmarks.harness import CACHE, GABCTL, Contender, Figure, Measure, Row, Sample, run_command, seconds
+lazy import tiktoken
+lazy from transformers import AutoTokenizer
+
+from benchmarks import corpora, peers
+from benchmarks.harness import CACHE, GABCTL, Contender, Figure, Measure, Row, Sample, run_command, seconds, warmed
+from benchmarks.open_models import SMOLLM2_135M
 from gabctl import threads
+lazy from gabctl.cli import app
+lazy from gabctl.tokenizer import read_vocabulary
 
 # Gab's splitting, without the look-ahead that would put the peers on their slower regular-expression engine.
 _PATTERN = r" ?\p{Cased}+|[0-9]{1,3}|\s{1,4}|[\x{10000}-\x{10FFFF}]|[^\s0-9\p{Cased}\x{10000}-\x{10FFFF}]{1,4}"
@@ -30,65 +38,46 @@ _FORMS: dict[str, Callable[[], Path]] = {
 }
 
 
-def _warmed(measure: Measure) -> Measure:
-    measure()
-    return measure
-
-
 def _train() -> Measure:
-    def measure() -> Sample:
+    def measure() -> float:
         with tempfile.TemporaryDirectory(dir=CACHE) as folder:
             options = "-o", Path(folder, "vocab.json"), "--vocab-size", corpora.VOCABULARY_SIZE
-            return (run_command(*GABCTL, "train-bpe", corpora.text_file("english"), *options).seconds,) * 2
+            return run_command(*GABCTL, "train-bpe", corpora.text_file("english"), *options).seconds
 
-    return _warmed(measure)
+    return warmed(measure)
 
 
 def _train_peer(name: str) -> Measure:
     given = str(corpora.text_file("english")), corpora.SEPARATOR, corpora.VOCABULARY_SIZE, _PATTERN
     program = f"path, separator, size, pattern = {given!r}; {_PEER_TRAINERS[name]}"
-
-    def measure() -> Sample:
-        took = run_command(sys.executable, "-c", program).seconds
-        return tuple(took if name == peer else None for peer in _PEER_TRAINERS)
-
-    return measure
+    return lambda: run_command(sys.executable, "-c", program).seconds
 
 
-def _shard_arguments(path: Path, language: str, folder: str) -> list[str]:
-    options = ["-v", str(corpora.vocabulary_file(language)), "-o", f"{folder}/shards", "--quiet"]
+def _shard_arguments(path: Path, vocabulary: Path, folder: str) -> list[str]:
+    options = ["-v", str(vocabulary), "-o", f"{folder}/shards", "--quiet"]
     return ["shard", str(path), *options, *["--chat"] * ("chat" in path.name)]
 
 
-def _shard(source: Callable[[], Path], language: str) -> Measure:
+def _shard(source: Callable[[], Path], language: str, vocabulary: Callable[[], Path]) -> Measure:
     """The whole command, less what it takes on one line. Its caches of pieces start empty each time."""
-    from contextlib import redirect_stdout
-    from io import StringIO
-
-    from gabctl.cli import app
-
-    megabytes = corpora.text_file(language).stat().st_size / 1e6
+    megabytes, ids = corpora.text_file(language).stat().st_size / 1e6, vocabulary()
 
     def run(path: Path) -> float:
         os.sync()  # or this run's flush to disk would wait for other files too
         gc.collect()  # earlier rounds' garbage, which a command of its own would not have
         with tempfile.TemporaryDirectory(dir=CACHE) as folder, redirect_stdout(StringIO()):
             began = time.perf_counter()
-            if app.run(_shard_arguments(path, language, folder)):
+            if app.run(_shard_arguments(path, ids, folder)):
                 raise RuntimeError("gabctl shard failed")
             return time.perf_counter() - began
 
     line = corpora.one_line()
     starting = min(run(line) for _ in range(5))
-    return _warmed(lambda: megabytes / (run(source()) - starting))
+    return warmed(lambda: megabytes / (run(source()) - starting))
 
 
 def _tiktoken(language: str) -> Measure:
     """The same merges, on documents that are already in memory, with nothing written."""
-    import tiktoken
-
-    from gabctl.tokenizer import read_vocabulary
-
     tokens = read_vocabulary(corpora.vocabulary_file(language)).tokens
     ranks = {token: rank for rank, token in enumerate(dict.fromkeys(tokens))}
     encoding = tiktoken.Encoding("gab", pat_str=_PATTERN, mergeable_ranks=ranks, special_tokens={})
@@ -100,15 +89,22 @@ def _tiktoken(language: str) -> Measure:
     return lambda: megabytes / seconds(lambda: list(pool.map(encode, texts)))
 
 
+def _transformers(language: str) -> Measure:
+    """One batch call, on documents that are already in memory, with nothing written."""
+    tokenizer, documents = AutoTokenizer.from_pretrained(SMOLLM2_135M.folder()), corpora.documents(language)
+    megabytes = corpora.text_file(language).stat().st_size / 1e6
+    return lambda: megabytes / seconds(lambda: tokenizer(documents, return_attention_mask=False, verbose=False))
+
+
 def _scaling() -> Measure:
     def run(path: Path) -> tuple[float, float]:
         with tempfile.TemporaryDirectory(dir=CACHE) as folder:
-            finished = run_command(*GABCTL, *_shard_arguments(path, "english", folder))
+            finished = run_command(*GABCTL, *_shard_arguments(path, corpora.vocabulary_file("english"), folder))
         return finished.seconds, finished.peak_bytes / 1e9
 
     def measure() -> Sample:
         (once, small), (tenfold, large) = run(corpora.one_document()), run(corpora.tenfold())
-        return once, tenfold, tenfold / once, small, large
+        return {"value": once, "ratio": tenfold / once, "memory": max(small, large)}
 
     run(corpora.one_document())
     return measure
@@ -116,35 +112,26 @@ def _scaling() -> Measure:
 
 def _encode_line() -> Measure:
     arguments = "encode", "-v", corpora.vocabulary_file("english"), "--text", "How many tokens are in this line?"
-    return _warmed(lambda: run_command(*GABCTL, *arguments).seconds)
+    return warmed(lambda: run_command(*GABCTL, *arguments).seconds)
 
 
-def _setup(language: str, *sources: Callable[[], Path]) -> None:
-    corpora.TEXT.mkdir(parents=True, exist_ok=True)
-    for make in (partial(corpora.vocabulary_file, language), *sources):
-        make()
+def _make(*sources: Callable[[], Path]) -> None:
+    for source in sources:
+        source()
 
 
-def _setup_apart(language: str, *sources: Callable[[], Path]) -> Callable[[], object]:
-    """Making the files takes gigabytes, which Linux would count in the peak memory of this process's children."""
-
-    def setup() -> None:
-        from concurrent.futures import ProcessPoolExecutor
-
-        with ProcessPoolExecutor(1) as process:
-            process.submit(_setup, language, *sources).result()
-
-    return setup
+def _vocabulary(language: str) -> Callable[[], Path]:
+    return partial(corpora.vocabulary_file, language)
 
 
-def _shard_row(name: str, figure: Figure, source: Callable[[], Path], language: str, *peers: Contender) -> Row:
-    ours = Contender("gabctl", partial(_shard, source, language))
-    return Row(f"shard-{name}", [figure], ours, peers, _setup_apart(language, source))
+def _shard_row(name: str, figure: Figure, source: Callable[[], Path], language: str, *rivals: Contender) -> Row:
+    ours = Contender("gabctl", partial(_shard, source, language, _vocabulary(language)))
+    return Row(f"shard-{name}", [figure], ours, rivals, partial(_make, _vocabulary(language), source), rounds=3)
 
 
 def _form_rows() -> list[Row]:
     def plain(form: str) -> Contender:
-        return Contender("gabctl, as documents", partial(_shard, _FORMS[form], "english"))
+        return Contender("gabctl, as documents", partial(_shard, _FORMS[form], "english", _vocabulary("english")))
 
     english = Contender("tiktoken", partial(_tiktoken, "english"))
     rows = [_shard_row("text", Figure("Shard one text file", "MB/s", limit=200), _FORMS["text"], "english", english)]
@@ -157,13 +144,19 @@ def _form_rows() -> list[Row]:
 
 def rows() -> list[Row]:
     languages = {"chinese": "Chinese", "russian": "Russian", "code": "Python code", "emoji": "emoji-heavy text"}
+    # Nothing is tuned on these.
+    languages |= {"japanese": "Japanese", "german": "a German dictionary", "tables": "tables of addresses"}
+    manual = partial(corpora.text_file, "manual")
     return [
         Row(
             "train-bpe",
-            [Figure("Learn 20,000 ids, beside rustbpe", "s", ratio=2), Figure("The same, beside gigatoken", "s", 1)],
+            [
+                Figure("Learn 20,000 ids, beside rustbpe", "s", 2, against="rustbpe"),
+                Figure("The same, beside gigatoken", "s", 1, against="gigatoken"),
+            ],
             Contender("gabctl", _train),
-            [Contender(name, partial(_train_peer, name)) for name in _PEER_TRAINERS],
-            _setup_apart("english"),
+            [Contender(name, partial(_train_peer, name), absent=peers.not_installed(name)) for name in _PEER_TRAINERS],
+            partial(corpora.text_file, "english"),
             rounds=3,
         ),
         *_form_rows(),
@@ -178,22 +171,28 @@ def rows() -> list[Row]:
             for language, title in languages.items()
         ),
         Row(
+            "shard-tokenizer-json",
+            [Figure("Shard English with SmolLM2's `tokenizer.json`", "MB/s", 1)],
+            Contender("gabctl", partial(_shard, manual, "manual", SMOLLM2_135M.folder)),
+            [Contender("Transformers", partial(_transformers, "manual"))],
+            partial(_make, manual, SMOLLM2_135M.folder),
+            rounds=3,
+        ),
+        Row(
             "shard-tenfold",
             [
                 Figure("Shard one text file, start to finish", "s"),
-                Figure("The same, ten times as long a file", "s"),
-                Figure("Their ratio", "×", limit=11),
-                Figure("Peak memory of the first", "GB", limit=1),
-                Figure("Peak memory of the second", "GB", limit=1),
+                Figure("Ten times as long a file, against that", "×", limit=11, quantity="ratio"),
+                Figure("Peak memory of either", "GB", limit=1, quantity="memory"),
             ],
             Contender("gabctl", _scaling),
-            setup=_setup_apart("english", corpora.one_document, corpora.tenfold),
+            setup=partial(_make, _vocabulary("english"), corpora.one_document, corpora.tenfold),
             rounds=3,
         ),
         Row(
             "encode-line",
             [Figure("Encode one line, start to finish", "s", limit=0.5)],
             Contender("gabctl", _encode_line),
-            setup=_setup_apart("english"),
+            setup=_vocabulary("english"),
         ),
     ]
