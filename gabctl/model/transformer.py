@@ -224,11 +224,14 @@ class Transformer:
 
         Returns the logits that follow each sequence, or those that follow every token. On a GPU they are lazy, and
         `ids` may be too. The caller keeps the ids within the vocabulary.
+
+        A pass is a decode step if it adds one token to each sequence, or up to `ops.DECODE_TOKENS` and asks for all of
+        their logits. On a CPU, a token's logits are the same bits in any decode step.
         """
         if any(cache.length + count > cache.capacity for cache, count in zip(caches, counts, strict=True)):
             raise InputError(f"the text does not fit the model's context of {self.config.context:,} tokens.")
         sequences = ops.Continuations(tuple(caches), tuple(counts))
-        if ids.size == len(caches):
+        if ids.size == len(caches) or (every_place and max(counts) <= ops.DECODE_TOKENS):
             logits = self._decode(ids, sequences)
         elif every_place:
             logits = self._continue(ids, sequences)

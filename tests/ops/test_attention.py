@@ -77,6 +77,20 @@ def test_rows(precision, layer, rows, length, packed, rate):
     assert_kernels_match(compute, layer.tree(rows * length), precision)
 
 
+@in_each_precision
+@pytest.mark.parametrize("opening", [3, 70, 210])
+def test_conversations_that_share_an_opening(precision, opening):
+    layer, lengths = LAYERS["qwen2"], [opening + 5, 90, 30, 21]
+    starts = mx.array(np.repeat(np.cumsum([0, *lengths[:-1]]), lengths)[None], mx.int32)
+    shared = mx.array(np.repeat([0, opening, 0, opening - 2], lengths)[None], mx.int32)
+
+    def compute(w, p):
+        options = {"layer": 0, "precision": p, "residual": w["residual"]}
+        return [ops.attention(w["x"], layer.weights(w), ops.Rows(1, starts, shared), **options)]
+
+    assert_kernels_match(compute, layer.tree(sum(lengths)), precision)
+
+
 def continue_twice(layer, stored, precision, prompts, steps, capacity=300, dropout=None):
     """The outputs for two prompts, and then for some decode steps on both. Token i is row i of `x`."""
     w = {name: ops.place(weight) for name, weight in stored.items()}
@@ -111,7 +125,7 @@ def test_prompts_and_replayed_steps(precision, name):
     assert_continuations_match(LAYERS[name], LAYERS[name].tree(50), precision, (62, 3), 4)
 
 
-@pytest.mark.parametrize("dtype", ["f16", "bf16", "q8", "q4"])
+@pytest.mark.parametrize("dtype", ["f16", "bf16", "q8", "q6", "q5", "q4"])
 def test_every_option_works_with_every_stored_form(dtype):
     layer = LAYERS["everything"]
     stored = {name: stored_as(w, dtype) if name in "qkvo" else w for name, w in layer.tree(50).items()}

@@ -116,7 +116,7 @@ def test_experts_without_a_bias(precision, tokens, experts, choices, gated, norm
 
 
 @in_each_precision
-@pytest.mark.parametrize("base", ["f32", "f16", "bf16", "q8", "q4"])
+@pytest.mark.parametrize("base", ["f32", "f16", "bf16", "q8", "q6", "q5", "q4"])
 def test_adapters_learn_over_a_frozen_base(precision, base):
     tree = mixture_tree(60, 4) | random_tree(5, reduce=(4, 3, 19), expand=(4, 35, 3))
     frozen = stored_as(tree.pop("up"), base)

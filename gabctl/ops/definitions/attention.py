@@ -13,6 +13,8 @@ from gabctl.ops.definitions.kv_cache import Layers, Row, Stack, stack_of
 from gabctl.ops.definitions.linear import as_array, compute_dtype, project
 from gabctl.ops.weights import Precision
 
+DECODE_TOKENS = 16  # the most that a decode step adds to one sequence
+
 
 @operation
 def attention(
@@ -138,7 +140,7 @@ def copy_cache(cache: Cache, length: int) -> Cache:
 
 @operation
 def decoder(step: Callable[[mx.array, Continuations], mx.array]) -> Callable[[mx.array, Continuations], mx.array]:
-    """Prepare a forward pass that is called again and again with one new token for each sequence."""
+    """Prepare a forward pass that is called again and again with one new token for each sequence, or a few."""
 
     def run(ids: mx.array, lengths: mx.array, layers: Layers) -> tuple[mx.array, Layers]:
         visible = mx.arange(layers[0][0].shape[2]) <= lengths[:, None, None, None]
@@ -147,6 +149,8 @@ def decoder(step: Callable[[mx.array, Continuations], mx.array]) -> Callable[[mx
     prepared = mx.compile(run) if current_device() == "gpu" else run  # on a CPU it would call a C++ compiler
 
     def decode(ids: mx.array, sequences: Continuations) -> mx.array:
+        if ids.size > len(sequences.caches):
+            return step(ids, sequences)
         lengths = [cache.length for cache in sequences.caches]
         stack = stack_of(sequences.caches, compute_dtype(sequences.caches[0].precision))
         stack.reserve(max(lengths) + 1)

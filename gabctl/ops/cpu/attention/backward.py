@@ -6,6 +6,7 @@ import numpy as np
 
 from gabctl.jit import inlined
 from gabctl.ops.cpu.attention.kv_cache import KVLayout, keys_and_values, span_of
+from gabctl.ops.cpu.attention.packed_rows import PackedRows, first_key, masked, rope_position, visible_keys
 from gabctl.ops.cpu.attention.products import Routines, multiply, pack, pack_transposed, padded
 from gabctl.ops.cpu.attention.rope import RopeTable, rotate
 from gabctl.ops.cpu.matmul.block import Strips
@@ -13,9 +14,9 @@ from gabctl.ops.cpu.matmul.matrix import source_of
 from gabctl.ops.cpu.matmul.packing import Panels, Region
 from gabctl.ops.cpu.matmul.tile import COLUMNS, STRIP
 from gabctl.ops.cpu.runtime.kernel import Kernel, Task, ceil_div
-from gabctl.ops.cpu.simd.pointers import F32, I32, F32Array, FloatArray, array_at, call, pointer, window
+from gabctl.ops.cpu.simd.pointers import F32, F32Array, FloatArray, array_at, call, pointer, window
 from gabctl.ops.cpu.simd.processor import LANES
-from gabctl.ops.cpu.simd.vector import DropoutMask, drop, exp, lane_sum, load, splat, store, within
+from gabctl.ops.cpu.simd.vector import DropoutMask, drop, exp, lane_sum, load, splat, store
 
 _QUERIES = 64
 _KEYS = 192  # whole panels and whole strips
@@ -44,7 +45,7 @@ def _add_transposed(routines: Routines, a: FloatArray, b: Panels, out: F32Array,
 
 @Kernel
 def attend_back(
-    task: Task, routines: Routines, queries: FloatArray, kv: KVLayout, starts: I32, mask: DropoutMask,
+    task: Task, routines: Routines, queries: FloatArray, kv: KVLayout, packed: PackedRows, mask: DropoutMask,
     out: FloatArray, log_sums: F32, dout: F32Array, rope: RopeTable, scale: float, gradients: Gradients,
 ) -> None:  # fmt: skip
     """From the gradient of `attend`'s output, those of its inputs. A task is one KV head of one sequence."""
@@ -76,7 +77,7 @@ def attend_back(
         head = kv_head * group + member
         rows, row, lowest = min(_QUERIES, length - top), first + top, top
         for i in range(rows):
-            lowest, dot = min(lowest, starts[row + i] if starts else 0), splat(0)
+            lowest, dot = min(lowest, first_key(packed, row + i)), splat(0)
             for j in range(0, size, LANES):
                 d = load(dout[row + i] + head * size, j, size)
                 dot += d * load(out[row + i] + head * size, j, size)
@@ -92,7 +93,7 @@ def attend_back(
             multiply(routines, dm, values_t, 0, left, window(dweights, 0, rows, 0, seen), False)
             for i in range(rows):
                 query = (task.number * group + member) * length + top + i
-                start, end = (starts[row + i] if starts else 0) - left, top + i + 1 - left
+                visible = visible_keys(packed, row + i, top + i, left)
                 log_sum, mean = log_sums[query], means[i]
                 for j in range(0, seen, LANES):
                     weight, d = exp(load(scores[i], j) - log_sum), load(dweights[i], j)
@@ -100,17 +101,19 @@ def attend_back(
                     if mask.threshold:
                         factor = drop(splat(mask.scale), query * length + left + j, mask)
                         used, d = weight * factor, d * factor
-                    store(within(used, j, start, end, 0), weights[i], j)
-                    store(within(weight * (d - mean), j, start, end, 0), dscores[i], j)
+                    store(masked(used, j, visible, 0), weights[i], j)
+                    store(masked(weight * (d - mean), j, visible, 0), dscores[i], j)
             w, ds = window(weights, 0, rows, 0, seen), window(dscores, 0, rows, 0, seen)
             multiply(routines, ds, key_panels, left, 0, window(dq, 0, rows, 0, size), True)
             _add_transposed(routines, w, dmixed_panels, window(dv, left, seen, 0, size), strips)
             _add_transposed(routines, ds, query_panels, window(dk, left, seen, 0, size), strips)
 
         for i in range(rows):
-            rotate(dq[i], gradients.q[row + i] + head * size, rope, top + i, scale, back=True)
+            position = rope_position(packed, row + i, top + i)
+            rotate(dq[i], gradients.q[row + i] + head * size, rope, position, scale, back=True)
 
-    for position in range(length):
-        rotate(dk[position], gradients.k[first + position] + kv_head * size, rope, position, 1.0, back=True)
+    for index in range(length):
+        position = rope_position(packed, first + index, index)
+        rotate(dk[index], gradients.k[first + index] + kv_head * size, rope, position, 1.0, back=True)
         for j in range(0, size, LANES):
-            store(load(dv[position], j), gradients.v[first + position] + kv_head * size, j, size)
+            store(load(dv[index], j), gradients.v[first + index] + kv_head * size, j, size)

@@ -3,12 +3,13 @@
 import numpy as np
 
 from gabctl.ops.cpu.attention.kv_cache import KVLayout, keys_and_values, span_of
+from gabctl.ops.cpu.attention.packed_rows import PackedRows, first_key, masked, visible_keys
 from gabctl.ops.cpu.attention.products import Routines, multiply, pack, pack_transposed, padded
 from gabctl.ops.cpu.matmul.tile import COLUMNS, ROWS
 from gabctl.ops.cpu.runtime.kernel import Kernel, Task, ceil_div
-from gabctl.ops.cpu.simd.pointers import F32, I32, FloatArray, array_at, pointer, window
+from gabctl.ops.cpu.simd.pointers import F32, FloatArray, array_at, pointer, window
 from gabctl.ops.cpu.simd.processor import LANES
-from gabctl.ops.cpu.simd.vector import DropoutMask, drop, exp, lane_max, lane_sum, load, maximum, splat, store, within
+from gabctl.ops.cpu.simd.vector import DropoutMask, drop, exp, lane_max, lane_sum, load, maximum, splat, store
 
 _QUERIES = 4 * ROWS
 
@@ -20,7 +21,7 @@ def attend_scratch(length: int, head_dim: int) -> int:
 
 @Kernel
 def attend(
-    task: Task, routines: Routines, queries: FloatArray, kv: KVLayout, starts: I32, mask: DropoutMask,
+    task: Task, routines: Routines, queries: FloatArray, kv: KVLayout, packed: PackedRows, mask: DropoutMask,
     out: FloatArray, log_sums: F32,
 ) -> None:  # fmt: skip
     """out = softmax(queries @ keys.T) @ values. `log_sums` takes each softmax's log denominator, for training."""
@@ -40,19 +41,19 @@ def attend(
         # These queries see the keys from `left`, a panel's edge, to the last query's own.
         rows, row, left = min(_QUERIES, count - top), first + top, past + top
         for i in range(rows):
-            left = min(left, starts[row + i] if starts else 0)
+            left = min(left, first_key(packed, row + i))
         left -= left % COLUMNS
         seen, q = past + top + rows - left, window(queries, row, rows, head * size, size)
         multiply(routines, q, key_panels, 0, left, window(scores, 0, rows, 0, ceil_div(seen, COLUMNS) * COLUMNS), False)
         for i in range(rows):
             query = task.number * count + top + i
-            start, end = starts[row + i] - left if starts else 0, past + top + i + 1 - left
+            visible = visible_keys(packed, row + i, past + top + i, left)
             peaks, sums = splat(-np.inf), splat(0)
             for j in range(0, seen, LANES):
-                peaks = maximum(peaks, within(load(scores[i], j), j, start, end, -np.inf))
+                peaks = maximum(peaks, masked(load(scores[i], j), j, visible, -np.inf))
             highest = lane_max(peaks)
             for j in range(0, seen, LANES):
-                weight = within(exp(load(scores[i], j) - highest), j, start, end, 0)
+                weight = masked(exp(load(scores[i], j) - highest), j, visible, 0)
                 sums += weight
                 store(drop(weight, query * count + left + j, mask) if mask.threshold else weight, weights[i], j)
             denominators[i] = lane_sum(sums)

@@ -11,6 +11,7 @@ from gabctl.ops.cpu.attention.backward import Gradients, attend_back, attend_bac
 from gabctl.ops.cpu.attention.decode import attend_once, attend_once_scratch
 from gabctl.ops.cpu.attention.forward import attend, attend_scratch
 from gabctl.ops.cpu.attention.kv_cache import cached_layout, cached_spans, room, temporary_layout
+from gabctl.ops.cpu.attention.packed_rows import packed_rows
 from gabctl.ops.cpu.attention.products import routines_for
 from gabctl.ops.cpu.attention.recording import RecordedContinuations
 from gabctl.ops.cpu.attention.rope import rope_table, rotate_and_store
@@ -18,7 +19,7 @@ from gabctl.ops.cpu.matmul.projection import Output, Projection, operand
 from gabctl.ops.cpu.matmul.rows import mask_of
 from gabctl.ops.cpu.matmul.tile import choose_tile
 from gabctl.ops.cpu.norm import Norm
-from gabctl.ops.cpu.runtime.autodiff import attach, memory_of, new_output, training
+from gabctl.ops.cpu.runtime.autodiff import attach, decoding, memory_of, new_output, training
 from gabctl.ops.cpu.runtime.buffers import empty, empty_like
 from gabctl.ops.cpu.runtime.kernel import ceil_div
 from gabctl.ops.weights import Precision, dtype_of, shape_of
@@ -58,14 +59,13 @@ def attention(
 ) -> mx.array:
     (tokens, dim), head_dim, tile = x.shape, weights.head_dim, choose_tile(precision, len(x))
     heads, kv_heads = (shape_of(weight)[0] // head_dim for weight in (weights.query, weights.key))
-    starts, mask, decoding = None, mask_of(None), False
+    packed, mask = packed_rows(sequences), mask_of(None)
     if isinstance(sequences, Rows):
         kv = temporary_layout(sequences.count, tokens // sequences.count, kv_heads, head_dim, tile.dtype)
         mask = mask_of(dropout and dropout.at(0))
-        starts = None if sequences.starts is None else memory_of(sequences.starts).astype(np.int32, copy=False)
     else:
         spans = sequences.spans if isinstance(sequences, RecordedContinuations) else cached_spans(sequences)
-        kv, decoding = cached_layout(sequences.caches[0], spans, layer), set(sequences.counts) == {1}
+        kv = cached_layout(sequences.caches[0], spans, layer)
     count, length = len(kv.spans), room(kv.spans)
     rope, scale = rope_table(weights.rope, head_dim, 1 << (length - 1).bit_length()), weights.scale or head_dim**-0.5
 
@@ -74,18 +74,17 @@ def attention(
         x = operand(x, tile.dtype)
         inputs = [_Input(x, weights, index) for index in range(3)]
         q, k, v = (side.take() for side in inputs)
-        queries, mixed = (empty_like(q, np.float32 if decoding else tile.dtype) for _ in range(2))
-        splits = 1 if decoding else ceil_div(4 * threads.count(), count)
-        rotate_and_store(count * splits, q=q, k=k, v=v, rope=rope, scale=scale, queries=queries, kv=kv)
+        queries, mixed = (empty_like(q, tile.dtype) for _ in range(2))
+        splits = 1 if decoding() else ceil_div(4 * threads.count(), count)
+        rotate_and_store(count * splits, q=q, k=k, v=v, rope=rope, scale=scale, queries=queries, kv=kv, packed=packed)
         both_ways: dict[str, Any] = {"queries": queries, "kv": kv, "out": mixed}
-        if decoding:
+        if decoding():
             attend_once(head_dim)(count * kv_heads, **both_ways, scratch=attend_once_scratch(length, heads // kv_heads))
         else:
-            both_ways |= {"routines": routines_for(tile, dtype_of(kv.element)), "starts": starts, "mask": mask}
+            both_ways |= {"routines": routines_for(tile, dtype_of(kv.element)), "packed": packed, "mask": mask}
             both_ways["log_sums"] = np.empty(tokens * heads, np.float32) if training() else None
             attend(count * heads, **both_ways, scratch=attend_scratch(length, head_dim))
-        last = operand(mixed, tile.dtype)
-        output = Output(last, weights.output, weights.output_bias, dropout and dropout.at(1), residual, out)
+        output = Output(mixed, weights.output, weights.output_bias, dropout and dropout.at(1), residual, out)
 
         def backward(dy: mx.array) -> Any:
             if not isinstance(sequences, Rows):

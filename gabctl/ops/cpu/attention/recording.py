@@ -13,12 +13,18 @@ from gabctl.ops.cpu.runtime.program import program
 
 type Step = Callable[[mx.array, Continuations], mx.array]
 
-_RECORDINGS = 8  # each holds the activations of its step, about 1 MB a sequence for Gab 1B
+_RECORDED_TOKENS = 256  # in all the recordings kept: each holds its activations, about 1 MB a token
 
 
 @dataclass(frozen=True)
 class RecordedContinuations(Continuations):
     spans: np.ndarray  # which every layer must read, because a replay writes the new ones there
+
+
+def _token_spans(sequences: Continuations) -> np.ndarray:
+    """A span for each new token, so that several tokens of one sequence are a batch like any other."""
+    spans = cached_spans(sequences).tolist()
+    return np.array([(first + i, 1, past + i, *memory) for first, count, past, *memory in spans for i in range(count)])
 
 
 class _Recording:
@@ -42,16 +48,16 @@ class _Recording:
 
 
 def decoder(step: Step) -> Step:
-    recordings: dict[int, _Recording] = {}  # by the number of sequences, the latest used last
+    recordings: dict[int, _Recording] = {}  # by the number of tokens, the latest used last
 
     def decode(ids: mx.array, sequences: Continuations) -> mx.array:
-        spans, recording = cached_spans(sequences), recordings.pop(ids.size, None)
-        if recording and all(cache.length < recording.room for cache in sequences.caches):
+        spans, recording = _token_spans(sequences), recordings.pop(ids.size, None)
+        if recording and room(spans) <= recording.room:
             recording.replay(ids, spans)
         else:
             recording = _Recording(step, ids, sequences, spans)
         recordings[ids.size] = recording
-        if len(recordings) > _RECORDINGS:
+        while len(recordings) > 1 and sum(recordings) > _RECORDED_TOKENS:
             del recordings[next(iter(recordings))]
         return mx.array(recording.logits)
 

@@ -8,6 +8,7 @@ import numpy as np
 from gabctl.jit import inlined
 from gabctl.ops.arguments import Rope
 from gabctl.ops.cpu.attention.kv_cache import KVLayout, keys_and_values, span_of
+from gabctl.ops.cpu.attention.packed_rows import PackedRows, rope_position
 from gabctl.ops.cpu.runtime.kernel import Kernel, Task
 from gabctl.ops.cpu.simd.pointers import F32, F32Array, FloatArray, Floats
 from gabctl.ops.cpu.simd.processor import LANES
@@ -44,18 +45,20 @@ def rotate(head: F32, out: Floats, rope: RopeTable, position: int, scale: float,
 
 @Kernel
 def rotate_and_store(
-    task: Task, q: F32Array, k: F32Array, v: F32Array, rope: RopeTable, scale: float, queries: FloatArray, kv: KVLayout
-) -> None:
+    task: Task, q: F32Array, k: F32Array, v: F32Array, rope: RopeTable, scale: float, queries: FloatArray,
+    kv: KVLayout, packed: PackedRows,
+) -> None:  # fmt: skip
     """Put the rotated and scaled q in `queries`, and the rotated k and v in the cache."""
     size, splits = kv.head_dim, task.out_of // kv.spans.rows
     sequence, split = divmod(task.number, splits)
     first, count, past = span_of(kv, sequence)
     for token in range(count * split // splits, count * (split + 1) // splits):
-        row, position = first + token, past + token
+        row, index = first + token, past + token
+        position = rope_position(packed, row, index)
         for start in range(0, q.columns, size):
             rotate(q[row] + start, queries[row] + start, rope, position, scale, back=False)
         for head in range(kv.heads):
             keys, values = keys_and_values(kv, sequence, head)
-            rotate(k[row] + head * size, keys[position], rope, position, 1.0, back=False)
+            rotate(k[row] + head * size, keys[index], rope, position, 1.0, back=False)
             for i in range(0, size, LANES):
-                store(load(v[row] + head * size, i, size), values[position], i, size)
+                store(load(v[row] + head * size, i, size), values[index], i, size)

@@ -6,24 +6,9 @@ from typing import Any
 from llvmlite import ir
 
 from gabctl.ops.cpu.simd.codegen import FLOATS, INT16, INT32, INT64, INTS, VECTOR, Code, primitive
-from gabctl.ops.cpu.simd.processor import AVX512, HAS_VBMI, LANES
-from gabctl.ops.cpu.simd.vector import widen
+from gabctl.ops.cpu.simd.processor import LANES
+from gabctl.ops.cpu.simd.vector import fma, widen
 from gabctl.ops.weights import BITS, GROUP
-
-
-def _unpack_nibbles(code: Code, pointer: Any) -> Any:
-    """LANES 4-bit codes, each in the lowest bits of its lane, under whatever follows it."""
-    if HAS_VBMI:
-        octets = ir.VectorType(ir.IntType(8), 4 * LANES)
-        sources = code.bitcast(code.splat(code.get(pointer, INT64), LANES // 2), octets)
-        shifts = octets([byte // 4 * 4 for byte in range(4 * LANES)])
-        return code.bitcast(code.llvm("llvm.x86.avx512.pmultishift.qb.512", octets, shifts, sources), INTS)
-    if AVX512:
-        pair = code.get(pointer, ir.VectorType(INT32, 2))
-        words = code.shuffle(pair, pair, [lane // 8 for lane in range(LANES)])
-    else:
-        words = code.splat(code.zext(code.get(pointer, ir.IntType(4 * LANES)), INT32))
-    return code.lshr(words, INTS([4 * (lane % 8) for lane in range(LANES)]))
 
 
 def _bytes_at(code: Code, address: Any, offset: Any) -> Any:
@@ -37,25 +22,29 @@ def emit_raw(code: Code, bits: int, lanes: int, source: Any, row: Any, column: A
     return code.get(pointer, vector) if end is None else code.get_some(pointer, vector, code.sub(end, column))
 
 
+def _codes(code: Code, bits: int, source: Any, row: Any, column: Any) -> Any:
+    if bits == 8:
+        return code.zext(emit_raw(code, 8, LANES, source, row, column, None), INTS)
+    each = min(8 if bits == 4 else 4, LANES)  # codes that are loaded together, in the fewest bytes that hold them
+    words = ir.VectorType(INT32, LANES // each)(None)
+    for index in range(LANES // each):
+        bit = code.mul(code.add(column, INT64(index * each)), INT64(bits))
+        pointer = _bytes_at(code, source.values, code.add(code.mul(row, source.row_bytes), code.lshr(bit, INT64(3))))
+        word = code.zext(code.get(pointer, ir.IntType(-(-each * bits // 8) * 8)), INT32)
+        words = code.insert_element(words, code.lshr(word, code.trunc(code.and_(bit, INT64(7)), INT32)), INT32(index))
+    words = code.shuffle(words, words, [lane // each for lane in range(LANES)])
+    return code.and_(code.lshr(words, INTS([lane % each * bits for lane in range(LANES)])), INTS(2**bits - 1))
+
+
 def _dequantized(code: Code, bits: int, source: Any, row: Any, column: Any) -> Any:
-    start = code.mul(row, source.row_bytes)
-    group = code.add(code.lshr(start, INT64((GROUP * bits // 8).bit_length() - 1)), code.udiv(column, INT64(GROUP)))
+    groups = code.udiv(source.row_bytes, INT64(GROUP * bits // 8))
+    offset = code.mul(code.add(code.mul(row, groups), code.udiv(column, INT64(GROUP))), INT64(2))
     # Filling both halves of every lane lets the load do the broadcast.
     doubled = (
-        code.splat(code.get(_bytes_at(code, side, code.mul(group, INT64(2))), INT16), 2 * LANES)
-        for side in (source.scales, source.biases)
+        code.splat(code.get(_bytes_at(code, side, offset), INT16), 2 * LANES) for side in (source.scales, source.biases)
     )
     scale, bias = (code.bitcast(code.shl(code.bitcast(halves, INTS), INTS(16)), FLOATS) for halves in doubled)
-
-    def restored(codes: Any) -> Any:
-        return code.fadd(code.fmul(code.sitofp(codes, FLOATS), scale, flags=("contract",)), bias, flags=("contract",))
-
-    if bits == 8:
-        return restored(code.zext(emit_raw(code, 8, LANES, source, row, column, None), INTS))
-    codes = _unpack_nibbles(code, _bytes_at(code, source.values, code.add(start, code.lshr(column, INT64(1)))))
-    if AVX512:  # a group's 16 possible weights fit one register, and the look-up ignores the higher bits
-        return code.llvm("llvm.x86.avx512.permvar.sf.512", FLOATS, restored(INTS(list(range(16)))), codes)
-    return restored(code.and_(codes, INTS(15)))
+    return fma(code, code.sitofp(_codes(code, bits, source, row, column), FLOATS), scale, bias)
 
 
 def emit_read(code: Code, kind: str, source: Any, row: Any, column: Any, end: Any) -> Any:

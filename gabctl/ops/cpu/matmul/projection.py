@@ -10,6 +10,7 @@ from gabctl.ops.cpu.matmul.gemv import multiply_few
 from gabctl.ops.cpu.matmul.matrix import Trained, as_matrix, as_vector
 from gabctl.ops.cpu.matmul.rows import add_rows, finish, gather
 from gabctl.ops.cpu.matmul.tile import FEW_ROWS
+from gabctl.ops.cpu.runtime.autodiff import decoding
 from gabctl.ops.cpu.runtime.buffers import empty, empty_like
 from gabctl.ops.weights import Adapted
 
@@ -40,7 +41,7 @@ class Projection:
         if x.shape[1] != self.matrix.columns:
             raise ValueError(f"rows of {x.shape[1]} values cannot be multiplied by a {self.matrix.shape} weight")
         self._out = out = empty(len(x), self.matrix.rows) if out is None else out
-        few = x.dtype == np.float32 and len(x) <= FEW_ROWS * (len(self.offsets) - 1)
+        few = decoding() or (x.dtype == np.float32 and len(x) <= FEW_ROWS * (len(self.offsets) - 1))
         (multiply_few if few else multiply)(x, self.matrix.T, self.offsets, out, addend, wait)
         self.adapter = None
         if isinstance(weight, Adapted):

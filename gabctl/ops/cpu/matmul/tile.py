@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
+from gabctl.ops.cpu.runtime.autodiff import decoding
 from gabctl.ops.cpu.simd.codegen import FLOATS, Code
 from gabctl.ops.cpu.simd.processor import HAS_BF16, LANES, REGISTERS
 from gabctl.ops.cpu.simd.vector import BFLOAT, fma
@@ -53,7 +54,7 @@ _BY_DTYPE = {tile.dtype: tile for tile in TILES.values()}
 
 def choose_tile(precision: Precision, rows: int, groups: int = 1) -> Tile:
     """bf16 only where it is faster: on a processor with its instructions, and for more than a few rows."""
-    return BF16_TILE if precision == "bf16" and HAS_BF16 and rows > FEW_ROWS * groups else F32_TILE
+    return BF16_TILE if precision == "bf16" and HAS_BF16 and rows > FEW_ROWS * groups and not decoding() else F32_TILE
 
 
 def tile_of(operand: np.ndarray) -> Tile:

@@ -52,6 +52,11 @@ def training() -> bool:
     return trace.get() is not None
 
 
+def decoding() -> bool:
+    """In a decode step a token's results must be the same bits whatever other tokens share the step."""
+    return recorder.get() is not None
+
+
 def new_output(*shape: int) -> tuple[mx.array, np.ndarray]:
     """A float32 array for a kernel to fill, and its memory."""
     if current := trace.get():

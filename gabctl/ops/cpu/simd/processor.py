@@ -7,7 +7,6 @@ _FEATURES = set(_FEATURE_LIST.split(","))
 
 AVX512 = {"+avx512f", "+avx512bw", "+avx512vl"} <= _FEATURES
 HAS_BF16 = AVX512 and "+avx512bf16" in _FEATURES
-HAS_VBMI = AVX512 and "+avx512vbmi" in _FEATURES
 LANES = 16 if AVX512 else 8 if "+avx2" in _FEATURES else 4  # float32 values in a vector
 REGISTERS = 32 if AVX512 or _TRIPLE.startswith(("aarch64", "arm64")) else 16  # that hold vectors
 LINE = 64  # bytes in a cache line
