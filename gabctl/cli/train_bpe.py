@@ -77,7 +77,7 @@ def train_bpe(
         raise InputError("a character vocabulary has no markers. Leave out --reserve or --chars.")
     start = training.reserve(reserve or ())
     size = 0 if chars else training.checked_size(vocab_size, start)
-    reading = replace(reading, chat=chat or None)
+    reading = replace(reading, chat=chat or None, training=True)
     sources, _, files_left_out = find_inputs(inputs, reading)
     if out.is_dir():
         raise InputError(f"{out} is a folder. Name the file to write, such as {out / 'vocab.json'}.")

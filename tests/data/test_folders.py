@@ -120,6 +120,8 @@ DATASETS = {
     "no train split": ["data/corpus-00000-of-00001.parquet", "data/validation-00000-of-00001.parquet"],
     "side by side": ["train.jsonl", "test.jsonl", "valid.jsonl", "Dev.csv", "README.md", "corpus.py"],
     "beside plain data": ["stories.jsonl", "test.jsonl"],
+    "beside its namesake": ["tickets.csv", "tickets_test.csv", "~$tickets.xlsx"],
+    "joined words": ["trainData.csv", "testData.csv", "valset.jsonl"],
     "text": ["wiki.train.txt", "wiki.valid.txt", "wiki.test.txt", "README.txt"],
     "folders": ["train/a.md", "test/a.md", "val/deep/b.txt"],
     "the library's cache": ["x-train.parquet", "x-test.parquet", "cache-0a1b.arrow", "dataset_info.json"],
@@ -182,7 +184,7 @@ def test_a_saved_data_set_that_lacks_a_file_is_refused(gabctl):
 
 
 def test_conversations_are_not_looked_for_in_code(gabctl):
-    make("make.py")
+    make("make.py", "README.md")
     Path("corpus/chats.jsonl").write_text('{"question": "Why?", "answer": "So."}')
     assert "1 .py" in read(gabctl, "corpus", "--chat")[1].stderr
 

@@ -1,6 +1,7 @@
 import gzip
 import io
 import json
+import lzma
 import random
 from pathlib import Path
 
@@ -206,7 +207,13 @@ BAD = {
     "latin.html": ("<p>café".encode("latin-1"), "not in the encoding that it declares"),
     "cut-indented.jsonl": (b'{\n"text": "a"\n}\n{\n"text": "b"', "cut off or broken from line 4"),
     "fields.jsonl": (b'{"title": "a", "prose": "b"}', "the fields are: title, prose"),
-    "null.parquet": (table_bytes([{"text": "a"}, {"text": None}]), 'row 2: "text" is null'),
+    "number.parquet": (table_bytes([{"text": 1}]), 'row 1: "text" is a number'),
+    "a.pdf": (b"%PDF-1.4\n1 0 obj\n", "a PDF"),
+    "a.rtf": (rb"{\rtf1\ansi Hello}", "rich text"),
+    "a.xls": (b"\xd0\xcf\x11\xe0" + bytes(99), "Save it as .xlsx"),
+    "a.txt.xz": (lzma.compress(b"Hello"), "Unpack it"),
+    "a.zip": (b"PK\x03\x04PK\x05\x06" + bytes(18), "ZIP archive"),
+    "pointer.txt": (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
 }
 
 
@@ -220,6 +227,11 @@ def test_bad_input_is_named_with_its_cause_or_skipped_and_counted(gabctl, name):
     assert cause in message
     assert sorted(path.name for path in Path().iterdir()) == sorted([name, "good.txt"])
     assert shard(gabctl, "good.txt", name, "--skip-bad").manifest.skipped == 1
+
+
+def test_null_and_nan_are_empty_documents(gabctl):
+    lines = json_lines({"text": text} for text in ("a", None, float("nan"), ""))
+    assert shard(gabctl, "-", stdin=lines).manifest.tally.left_out == {"with no text": 3}
 
 
 def test_a_record_or_word_past_its_limit_is_refused(gabctl, monkeypatch):

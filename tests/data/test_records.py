@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from gabctl.data import Reading, read_conversations
+from gabctl.data import Reading, read_conversations, read_documents
 from gabctl.tokenizer import Message, ToolCall
-from tests.data.corpora import INPUTS, VOCAB, exchange, json_lines, learnt, shard, turns
+from tests.data.corpora import INPUTS, VOCAB, VOCABULARY, exchange, json_lines, learnt, shard, turns
 
 READ = {
     "weight-zero.jsonl": [exchange("What is 2 + 3?", "That makes 9.", False) + exchange("Try again.", "That makes 5.")],
@@ -131,6 +131,9 @@ HONOURED = {
     "capitals": ({"INSTRUCTION": "q", "RESPONSE": "a"}, PLAIN),
     "generation": ({"prompt": "q", "generation": "a"}, PLAIN),
     "message_1": ({"message_1": "q", "message_2": "a"}, PLAIN),
+    "target": ({"input": "q", "target": "a"}, PLAIN),
+    "two speakers": ({"User": "q", "Assistant": "a"}, PLAIN),
+    "content that is data": (reply(content=[{"text": "a", "n": 1}]), exchange("q", '[{"text": "a", "n": 1}]')),
     "role and value": ({"conversations": turns(("user", "q"), ("model", "a"), content="value")}, PLAIN),
 }
 HARMLESS = {
@@ -143,6 +146,8 @@ HARMLESS = {
     "formatted text": {"prompt": "q", "completion": "a", "text": "Q: q A: a"},
     "token ids": reply() | {"input_ids": [1], "attention_mask": [1], "labels": [1], "completion_mask": [1]},
     "kto_tag": {"conversations": SHARED, "kto_tag": True},
+    "split": reply() | {"split": "train", "weight": 1},
+    "reflection": {"system": "", "instruction": "q", "output": "a", "reflection": "r"},
 }
 LEFT_OUT = {
     "label": {"prompt": [USER], "completion": [OTHER], "label": False},
@@ -151,6 +156,10 @@ LEFT_OUT = {
     "label of written text": {"text": "<|user|>q<|end|><|assistant|>b<|end|>", "label": False},
     "kto_tag": {"conversations": SHARED, "kto_tag": False},
     "weight": reply(weight=0),
+    "weight of the record": reply() | {"weight": 0},
+    "label -1": {"prompt": "q", "completion": "b", "label": -1},
+    "correct": {"question": "q", "expected": "a", "answer": "b", "correct": False},
+    "split": {"question": "q", "answer": "b", "split": "Test"},
 }
 PAIRS = {
     "text": {"prompt": "q", "chosen": "a", "rejected": "b"},
@@ -166,6 +175,10 @@ PAIRS = {
 EXCHANGE = {"instruction": "q", "output": "a"}
 BAD = {
     "half a weight": (reply(weight=0.5), '"weight" is 0.5'),
+    "half a record": (reply() | {"weight": 0.5}, '"weight" is 0.5'),
+    "lettered options": ({"question": "q", "A": "x", "B": "y", "answer": "B"}, '"B" belongs in the prompt'),
+    "a message alone": ({"conversation_id": 1, "role": "user", "content": "q"}, "a single message"),
+    "state": ({"state": "s", "questions": {}, "labels": {}}, "no conversation was found"),
     "a scored question": ({"messages": [USER | {"train": True}, REPLY]}, "for replies only"),
     "train_detail": (reply(train_detail=[{"begin_offset": 0, "end_offset": 1, "train": False}]), "part of a message"),
     "train of one part": (reply(content=[part("a", train=False), part("b")]), "part of a message"),
@@ -227,6 +240,34 @@ def test_a_preference_pair_is_refused_with_advice_that_works(gabctl, record, nam
     assert "preference pair" in message
     better = message.partition('--reply-field "')[2].partition('"')[0]
     assert learnt(gabctl, name, "--chat", "--reply-field", better) == [PLAIN]
+
+
+def test_rows_of_a_test_split_are_scored_but_never_trained_on(gabctl):
+    Path("a.csv").write_text("text,split\none,train\ntwo,test\n")
+    assert learnt(gabctl, "a.csv") == ["one"]
+    assert gabctl("train-bpe", "a.csv", "--chars", "--json").json["records_left_out"] == 1
+    assert len(list(read_documents(["a.csv"], VOCABULARY))) == 2
+
+
+def test_fields_that_are_not_read_are_named(gabctl):
+    Path("a.csv").write_text("id,instruction,input,code,output\n1,q,i,x = 1,a\n")
+    message = gabctl("shard", "a.csv", "--chat", "-v", VOCAB, "-o", "out").stderr
+    assert "In a.csv, the question is instruction + input and the reply output. Not read: code." in message
+
+
+@pytest.mark.parametrize(
+    "whole",
+    [
+        {"question": {"0": "q", "1": "r"}, "answer": {"0": "a", "1": "b"}},
+        {"columns": ["question", "answer"], "index": [0, 1], "data": [["q", "a"], ["r", "b"]]},
+        {"version": 1, "data": [{"question": "q", "answer": "a"}, {"question": "r", "answer": "b"}]},
+        {"conversations": [reply(), {"messages": turns(("user", "r"), ("assistant", "b"))}]},
+    ],
+)
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_json_file_may_be_one_object_that_holds_the_records(gabctl, whole, indent):
+    Path("a.json").write_text(json.dumps(whole, indent=indent) + "\n")
+    assert learnt(gabctl, "a.json", "--chat") == [PLAIN, exchange("r", "b")]
 
 
 def test_naming_the_fields_overrides_a_refusal(gabctl):

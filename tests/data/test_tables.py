@@ -200,7 +200,8 @@ BAD = {
     "twice.csv": ("question,answer,Answer\nq,a,b\n", "two columns are named"),
     "headless.csv": ("Why?,Because\nHow?,Thus\n", "the fields are: Why?, Because"),
     "binary.csv": (SAVED["a.xlsx"], "binary"),
-    "formula.xlsx": (workbook(faq=[HEADER, ["q", "#N/A"]]), 'sheet "faq", row 2: the cell B2 is #N/A'),
+    "formula.xlsx": (workbook(faq=[HEADER, ["q", "#N/A"]]), 'sheet "faq", row 2: "answer" is #N/A'),
+    "formula.csv": (GOOD + "q,#REF!\n", 'line 3: "answer" is #REF!'),
     "cut.xlsx": (SAVED["a.xlsx"][:-99], "damaged"),
     "empty.xlsx": (workbook(faq=[]), "empty"),
 }

@@ -1,11 +1,20 @@
 """A block is a megabyte or so of one file. Files are read in order, and blocks are parsed on any thread."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from gabctl.data.corpus.records import BadRecord, Layout, LeftOut, Reading, as_object, find_layout, read_conversation
+from gabctl.data.corpus.records import (
+    HELD_OUT_NAMES,
+    BadRecord,
+    Layout,
+    LeftOut,
+    Reading,
+    as_object,
+    find_layout,
+    read_conversation,
+)
 from gabctl.errors import InputError
 from gabctl.tokenizer import Chat, ChatTemplate, Vocabulary, chat_row
 from gabctl.tokenizer.texts import CLOSES, CONTINUES, LONGEST_WHOLE, MARKED, Texts, to_utf8
@@ -32,6 +41,7 @@ class Parsed:
     skipped: int = 0
     first_fault: str | None = None
     left_out: Counter[str] = field(default_factory=Counter)  # sound records that are not to be learnt, by reason
+    layout: Layout = Layout()  # of the last record  # noqa: RUF009 - it is a tuple
     _layouts: dict[tuple[str, ...], Layout] = field(default_factory=dict)
 
     def add(self, text: bytes, flags: int = CLOSES) -> None:
@@ -63,7 +73,13 @@ class Parsed:
                 record = as_object(record, self.reading)
             names = tuple(record)
             layout = self._layouts.get(names) or self._layouts.setdefault(names, find_layout(names, self.reading))
-        if (name := layout.text) is None or type(value := record[name]) is not str:
+        self.layout = layout
+        if layout.split and self.reading.training and str(record[layout.split]).strip().lower() in HELD_OUT_NAMES:
+            self.left_out["of a test or validation split"] += 1
+        elif (name := layout.text) is None or type(value := record[name]) is not str:
+            if name and (value is None or value != value):
+                self.left_out["with no text"] += 1
+                return
             try:
                 self.add_chat(read_conversation(record, layout, self.reading))
             except LeftOut as reason:
@@ -75,6 +91,16 @@ class Parsed:
         else:
             self.texts.append(text)
             self.flags.append(CLOSES)
+
+    def add_records(
+        self, place: str, records: Iterable[tuple[int, Any]], layout: Layout | None = None, restore: Any = None
+    ) -> None:
+        """Numbered records, each of which `restore` makes from what was stored. In errors a number follows `place`."""
+        for number, record in records:
+            try:
+                self.add_record(restore(record) if restore else record, layout)
+            except RECORD_FAULTS as error:
+                self.reject(f"{place} {number}", error)
 
     def rows(self) -> Texts:
         return Texts.of(self.texts, self.flags, self.prepared)

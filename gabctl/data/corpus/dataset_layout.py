@@ -14,13 +14,13 @@ from pathlib import Path
 import msgspec
 
 from gabctl.data.corpus.readers import format_of
-from gabctl.data.corpus.records import BadRecord, Reading, find_layout
+from gabctl.data.corpus.records import HELD_OUT_NAMES, BadRecord, Reading, find_layout
 from gabctl.errors import InputError
 
 TRAIN, HELD_OUT = "training", "test or validation"
 _RECORDS, _PLAIN, _PROSE, _CODE = "records", "plain text", "prose", "source code"
 
-_WORD = re.compile(r"(?<![a-z])(train|training|test|testing|validation|valid|val|dev|eval|evaluation)(?![a-z])")
+_WORD = re.compile(rf"(?<![a-z])(train|training|{'|'.join(HELD_OUT_NAMES)})(?:set|data)?(?![a-z])")
 _HUB_SHARD = re.compile(r"-\d{5}-of-\d{5}")
 _CARD = re.compile(r"(readme|licen[cs]e|citation|dataset_card)(\.\w+)?", re.IGNORECASE)
 _SETTINGS = re.compile(
@@ -94,15 +94,15 @@ class DatasetLayout:
         train |= {name for name, word in words.items() if word == "training" and entries[name] & {_RECORDS, _PLAIN}}
         shapes = set(map(_shape, train))
         train_records = any(_RECORDS in entries[name] for name in train)
-        other_records = any(_RECORDS in kinds and name not in words for name, kinds in entries.items())
+        others = {_shape(name) for name, kinds in entries.items() if _RECORDS in kinds and name not in words}
         paired = False
         for name, word in words.items():
-            records = _RECORDS in entries[name]
+            records, bare = _RECORDS in entries[name], _WORD.fullmatch(name.lower().partition(".")[0])
             if word.startswith("train"):
                 continue
             if _shape(name) in shapes or (records and train_records):
                 paired = True
-            elif records and (_HUB_SHARD.search(name) or (other_records and name.lower().partition(".")[0] == word)):
+            elif records and (_HUB_SHARD.search(name) or _shape(name) in others or (others and bare)):
                 self._unpaired.add((*folder, name))
             else:
                 continue
@@ -140,7 +140,7 @@ class DatasetLayout:
                 return True
         return False
 
-    def companion(self, file: Path) -> str | None:
+    def companion(self, file: Path, chat: bool | None) -> str | None:
         """What a file is, if it lies beside the data without being data."""
         name = file.name
         if _SETTINGS.fullmatch(name) or (name == "state.json" and self._saved_files(file.parent) is not None):
@@ -149,4 +149,4 @@ class DatasetLayout:
             saved = self._saved_files(file.parent)
             return "from a cache" if (name.startswith("cache-") if saved is None else name not in saved) else None
         describes = _CARD.fullmatch(name) or (name.endswith(".py") and file.stem == file.parent.resolve().name)
-        return "about the data set" if describes and self._is_dataset(file.parent) else None
+        return "about the data set" if describes and (chat or self._is_dataset(file.parent)) else None

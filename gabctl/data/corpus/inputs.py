@@ -119,16 +119,16 @@ class _Choice:
         if name in reading.include:
             return None
         if found.root is None:  # a shell's `dataset/*` names the card too
-            return self._layout.companion(path) if self._layout.has_splits else None
-        if name.startswith(".") and not found.picked:
-            return "hidden"
+            return self._layout.companion(path, reading.chat) if self._layout.has_splits else None
+        if name.startswith((".", "~$")) and not found.picked:
+            return "hidden"  # Office keeps a ~$ file beside one that is open
         known = format_of(name)
         usual = known and (known.conversations or not reading.chat)
         if not (usual or found.picked or self._names_file(found._replace(root=path.parent))):
             return suffix_of(name) or "without a suffix"
         if not (found.picked or reading.field or reading.chat) and self._layout.is_programs_json(path):
             return "of settings"
-        return self._layout.companion(path)
+        return self._layout.companion(path, reading.chat)
 
 
 def _source(found: _Found) -> Source | None:

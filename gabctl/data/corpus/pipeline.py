@@ -10,7 +10,7 @@ import numpy as np
 
 from gabctl.data.corpus.blocks import BLOCK_BYTES, Block, Parsed
 from gabctl.data.corpus.readers import read_blocks
-from gabctl.data.corpus.records import Reading
+from gabctl.data.corpus.records import Layout, Reading
 from gabctl.data.corpus.sources import Source, Stream, Unreadable, open_source
 from gabctl.data.corpus.tally import Tally
 from gabctl.data.corpus.thread_pool import ThreadPool
@@ -34,6 +34,7 @@ class TextBatch:
     rows: Texts
     tally: Tally
     cursor: Cursor  # after it
+    layout: Layout  # of its last record
 
     @property
     def size(self) -> int:
@@ -76,7 +77,8 @@ class Corpus:
                 yield from self._stream_blocks(Stream(source, file))
         except Unreadable as error:
             # As a block, it is reported in its turn, after any fault that comes earlier in the file.
-            yield Block(partial(Parsed.reject, place=source.name, fault=str(error)), 0, source.size or 0)
+            fault = f"{error}{'' if source.named else ', leave the file out with --exclude'}"
+            yield Block(partial(Parsed.reject, place=source.name, fault=fault), 0, source.size or 0)
 
     def _groups(self, start: Cursor) -> Iterator[tuple[list[Block], Cursor]]:
         """Blocks, with those of small files taken together."""
@@ -104,7 +106,7 @@ class Corpus:
         rows = parsed.rows()
         lacking = self._vocabulary.lacking(rows.text) if self._vocabulary else {}
         tally = Tally(len(rows.text), parsed.skipped, parsed.first_fault, dict(parsed.left_out), dict(lacking))
-        return TextBatch(rows, tally, group[1])
+        return TextBatch(rows, tally, group[1], parsed.layout)
 
     def batches(self, pool: ThreadPool, start: Cursor | None = None) -> Iterator[TextBatch]:
         """Read from the beginning, or from the `cursor` of an earlier batch."""
@@ -114,6 +116,8 @@ class Corpus:
             if batch.tally.first_fault and not self._warned:
                 self._warned = True
                 log.warning(f"skipping bad input, first at {batch.tally.first_fault}")
+            if not found and len(batch.rows) and (read := batch.layout.describe()):
+                log.info(f"In {self.name}, {read}.")
             found = found or len(batch.rows) > 0
             tally = tally if found else tally + batch.tally
             yield batch

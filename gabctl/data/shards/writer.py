@@ -136,7 +136,7 @@ def _shard_held_out(plan: ShardPlan, pool: ThreadPool, writer: _Writer) -> np.nd
 def _shard(plan: ShardPlan, pool: ThreadPool, writer: _Writer, advance: Callable[[int], object]) -> None:
     journal, vocabulary, chat = writer.journal, plan.vocabulary, bool(plan.reading.chat)
     held_keys = _shard_held_out(plan, pool, writer) if plan.val_sources else None
-    corpus = Corpus(plan.sources, plan.reading, vocabulary)
+    corpus = Corpus(plan.sources, replace(plan.reading, training=True), vocabulary)
     batches = corpus.batches(pool, journal.cursor)
     if journal.cursor is None and held_keys is None:
         if plan.val_fraction is None and chat:

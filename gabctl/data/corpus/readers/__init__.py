@@ -41,6 +41,15 @@ FORMATS = (
     Format("source code", "text:read_code", _CODE, records=False, conversations=False),
     Format("text", "text:read_text", _PROSE, b"", records=False),
 )
+# What would otherwise pass for text, or be called merely binary.
+_FOREIGN = {
+    rb"%PDF-\d": "a PDF. Save it as text",
+    rb"\{\\rtf\d": "rich text. Save it as plain text",
+    rb"\xd0\xcf\x11\xe0": "in Office's old format, or locked with a password. Save it as .xlsx, CSV or text",
+    rb"BZh\d1AY|\xfd7zXZ|7z\xbc\xaf|(?s:.{257})ustar[\0 ]": "an archive that is not gzip or zstd alone. Unpack it",
+    rb"version https://git-lfs": "only a pointer to its content. Fetch that with git lfs pull",
+}
+_IS_FOREIGN = re.compile(b"|".join(b"(%b)" % magic for magic in _FOREIGN))
 _BARE_NAMES = {
     **dict.fromkeys(("makefile", "dockerfile", "gemfile", "rakefile"), ".mk"),
     **dict.fromkeys(("readme", "license", "changelog"), ".txt"),
@@ -59,6 +68,8 @@ def format_of(name: str) -> Format | None:
 
 
 def read_blocks(stream: Stream, reading: Reading, vocabulary: object) -> Iterator[Block]:
+    if foreign := _IS_FOREIGN.match(stream.head):
+        raise Unreadable(f"the file is {list(_FOREIGN.values())[(foreign.lastindex or 1) - 1]}")
     guesses = (entry for entry in FORMATS if entry.magic is not None and re.match(entry.magic, stream.head))
     chosen = format_of(stream.source.name) or next(guesses)
     if reading.chat and not chosen.conversations:

@@ -9,7 +9,7 @@ from typing import IO
 import pyarrow as pa
 lazy import pyarrow.parquet as pq
 
-from gabctl.data.corpus.blocks import BLOCK_BYTES, RECORD_FAULTS, Block, Parsed
+from gabctl.data.corpus.blocks import BLOCK_BYTES, Block, Parsed
 from gabctl.data.corpus.readers.arrow_types import row_restorer
 from gabctl.data.corpus.records import BadRecord, Layout, Reading, find_layout
 from gabctl.data.corpus.sources import Stream, Unreadable
@@ -29,12 +29,7 @@ def _parse_rows(name: str, first: int, batch: pa.RecordBatch, layout: Layout, pa
         for index in range(len(batch)):
             _parse_rows(name, first + index, batch.slice(index, 1), layout, parsed)
         return
-    restore = row_restorer(batch.schema)
-    for row, record in enumerate(records, first):
-        try:
-            parsed.add_record(restore(record) if restore else record, layout)
-        except RECORD_FAULTS as error:
-            parsed.reject(f"{name}, row {row}", error)
+    parsed.add_records(f"{name}, row", enumerate(records, first), layout, row_restorer(batch.schema))
 
 
 def _layout(schema: pa.Schema, reading: Reading) -> Layout:

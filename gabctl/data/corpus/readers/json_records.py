@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -13,7 +14,7 @@ import numpy as np
 from gabctl.data.corpus.blocks import LARGEST_RECORD, RECORD_FAULTS, Block, Parsed
 from gabctl.data.corpus.readers import suffix_of
 from gabctl.data.corpus.readers.buffer import TextBuffer, count_lines, invalid_utf8
-from gabctl.data.corpus.records import BadRecord, Number
+from gabctl.data.corpus.records import BadRecord, Number, Reading, find_layout, is_message
 from gabctl.data.corpus.sources import BYTE_ORDER_MARK, Stream, Unreadable
 from gabctl.tokenizer.gab.kernels import kernel
 
@@ -46,8 +47,30 @@ def _decode_slowly(text: bytes) -> Any:
         raise BadRecord("the record is nested too deeply, or has a number that is too long. Remove it") from None
 
 
+def _holds_records(value: Any) -> bool:
+    return type(value) is list and bool(value) and type(value[0]) is dict and not is_message(value[0])
+
+
+def _unwrapped(whole: Any, reading: Reading) -> list[Any]:
+    """The records in a .json file that is one object: a table as pandas writes it, a list under some key, or itself."""
+    if type(whole) is not dict or not whole:
+        return [whole]
+    first = next(iter(whole.values()))
+    with suppress(AttributeError, LookupError, TypeError, ValueError):
+        if "columns" in whole:
+            return [dict(zip(map(str, whole["columns"]), row, strict=True)) for row in whole["data"]]
+        if first and all(map(str.isdigit, first.keys())):
+            return [{name: column[row] for name, column in whole.items()} for row in first]
+    lists = [name for name, value in whole.items() if _holds_records(value)]
+    with suppress(BadRecord):
+        if find_layout(tuple(whole), reading).needed != lists:
+            return [whole]
+    return whole[lists[0]] if len(lists) == 1 else [whole]
+
+
 def _parse_json(name: str, line: int, records: list[bytes], lines_between: int, parsed: Parsed) -> None:
     decode = _decode_document if parsed.reading.chat is False else _decode_exactly
+    alone = line == 1 and suffix_of(name) == ".json" and not any(map(bytes.strip, records[1:]))
     for index, text in enumerate(records):
         try:
             try:
@@ -56,6 +79,9 @@ def _parse_json(name: str, line: int, records: list[bytes], lines_between: int, 
                 if not text.removeprefix(BYTE_ORDER_MARK).strip():
                     continue
                 record = _decode_slowly(text)
+            if alone and (inner := _unwrapped(record, parsed.reading)) != [record]:
+                parsed.add_records(f"{name}, record", enumerate(inner, 1))
+                return
             parsed.add_record(record)
         except RECORD_FAULTS as error:
             if not parsed.first_fault:

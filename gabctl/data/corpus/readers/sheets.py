@@ -10,6 +10,7 @@ from gabctl.data.corpus.records import BadRecord, Layout, Reading, find_layout
 from gabctl.data.corpus.sources import Stream, Unreadable
 
 TOP_ROWS = 50  # the header is among these
+_FAILED = frozenset(("#N/A", "#REF!", "#NAME?", "#VALUE!", "#DIV/0!", "#NUM!", "#NULL!", "#SPILL!", "#ERROR!"))
 Row = tuple[int, Sequence[str] | BadRecord]  # its number, and its cells or why they cannot be read
 
 
@@ -41,7 +42,7 @@ def find_header(top: Sequence[Row], reading: Reading) -> Header:
         except BadRecord as error:
             fault = error if full and not full_rows else fault
         else:
-            if len(layout.needed) > 1 or (full and (reading.field or reading.prompt_fields)):
+            if len({*layout.needed} - {layout.split}) > 1 or (full and (reading.field or reading.prompt_fields)):
                 return Header(position, layout)
             # One usual word, such as "Story", may as well be a title or a cell of the table.
             if not full_rows and (full or sum(map(bool, layout.fields)) > 1):
@@ -74,6 +75,9 @@ def _parse_rows(place: str, layout: Layout, rows: list[Row], parsed: Parsed) -> 
             if (not key.strip() and not _width(cells)) or (first_name in key and _names(cells) == layout.fields):
                 continue
             record: dict[str, str] = {name: cells[column] for name, column in columns}
+            for name, cell in record.items():
+                if cell[:1] == "#" and cell in _FAILED:
+                    raise BadRecord(f'"{name}" is {cell}, the result of a formula that failed. Mend the cell')
             try:
                 parsed.add_record(record, layout)
             except RECORD_FAULTS:

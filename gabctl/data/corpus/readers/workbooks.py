@@ -13,25 +13,20 @@ import openpyxl
 from gabctl.data.corpus.blocks import Block, Parsed
 from gabctl.data.corpus.readers.cell_text import cell_text
 from gabctl.data.corpus.readers.sheets import TOP_ROWS, Row, find_header, sheet_blocks
-from gabctl.data.corpus.records import BadRecord, Reading
+from gabctl.data.corpus.records import HELD_OUT_NAMES, Reading
 from gabctl.data.corpus.sources import Stream, Unreadable
 
 LARGEST_WORKBOOK = 2 << 30  # unpacked; its distinct strings are all held in memory
-_HELD_OUT = ("test", "validation", "valid", "val", "dev", "eval")
 _DAMAGE = zipfile.BadZipFile, zlib.error, SyntaxError, LookupError, ValueError, TypeError, EOFError, OSError
 
 # openpyxl warns of each feature that it would lose in saving.
 warnings.filterwarnings("ignore", module="openpyxl")
 
 
-def _rows(sheet: Any, columns: set[int]) -> Iterator[Row]:
-    """`columns` are those that are read."""
+def _rows(sheet: Any) -> Iterator[Row]:
     sheet.reset_dimensions()  # some programs state them wrongly
     for number, cells in enumerate(sheet.iter_rows(), 1):
-        if failed := [cell for cell in cells if cell.data_type == "e" and cell.column - 1 in columns]:
-            yield number, BadRecord(f"the cell {failed[0].coordinate} is {failed[0].value}. Mend its formula")
-        else:
-            yield number, [cell_text(cell) for cell in cells]
+        yield number, [cell_text(cell) for cell in cells]
 
 
 def _count_left_out(reason: str, rows: int, parsed: Parsed) -> None:
@@ -44,12 +39,15 @@ def _left_out(sheet: Any, why: str) -> Iterator[Block]:
 
 
 def _workbook_blocks(stream: Stream, file: IO[bytes], reading: Reading) -> Iterator[Block]:
-    if sum(part.file_size for part in zipfile.ZipFile(file).infolist()) > LARGEST_WORKBOOK:
+    parts = zipfile.ZipFile(file).infolist()
+    if not any(part.filename.startswith("xl/") for part in parts):
+        raise Unreadable("the file is a ZIP archive, but no .xlsx workbook. Unpack it, or save it as text or CSV")
+    if sum(part.file_size for part in parts) > LARGEST_WORKBOOK:
         raise Unreadable(f'the workbook unpacks to over {LARGEST_WORKBOOK >> 30} GiB. Save it as "CSV UTF-8"')
     sheets = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False).worksheets
     headers, faults = {}, []
     for sheet in sheets:
-        top = list(islice(_rows(sheet, set()), TOP_ROWS))
+        top = list(islice(_rows(sheet), TOP_ROWS))
         if sheet.sheet_state == "visible" and any(any(cells) for _, cells in top if isinstance(cells, list)):
             try:
                 headers[sheet] = find_header(top, reading)
@@ -57,7 +55,7 @@ def _workbook_blocks(stream: Stream, file: IO[bytes], reading: Reading) -> Itera
                 faults.append(f'sheet "{sheet.title}": {fault}')
     if not headers:
         raise Unreadable(faults[0] if faults else "the workbook is empty. Leave it out")
-    held_out = [sheet for sheet in headers if sheet.title.strip().lower() in _HELD_OUT]
+    held_out = [sheet for sheet in headers if sheet.title.strip().lower() in HELD_OUT_NAMES]
     for sheet in sheets:
         if sheet not in headers:
             yield from _left_out(sheet, "which has other columns" if sheet.sheet_state == "visible" else "hidden")
@@ -65,7 +63,7 @@ def _workbook_blocks(stream: Stream, file: IO[bytes], reading: Reading) -> Itera
             yield from _left_out(sheet, "which is held out")
         else:
             position, layout = headers[sheet]
-            rows = islice(_rows(sheet, {layout.fields.index(name) for name in layout.needed}), position + 1, None)
+            rows = islice(_rows(sheet), position + 1, None)
             yield from sheet_blocks(stream, f'{stream.source.name}, sheet "{sheet.title}", row', layout, rows)
 
 

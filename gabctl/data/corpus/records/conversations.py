@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from gabctl.data.corpus.records.layout import Layout, find_layout, no_conversation
+from gabctl.data.corpus.records.layout import WEIGHTS, Layout, find_layout, no_conversation
 from gabctl.data.corpus.records.messages import is_message, is_parts, parts_text, read_messages
 from gabctl.data.corpus.records.reading import Reading
 from gabctl.data.corpus.records.tools import read_tools
@@ -14,6 +14,7 @@ from gabctl.tokenizer import Chat, Message, read_trace
 from gabctl.tokenizer.markers import ASSISTANT, END, END_THINK, THINK, USER
 
 _TURN_MARKER = re.compile("({})".format("|".join(map(re.escape, (USER, ASSISTANT, END)))))
+_TAG = re.compile("|".join(map(re.escape, (USER, THINK, END_THINK))))
 _JSON_LIST = re.compile(r"""\s*\[\s*(\{\s*['"]|")""")
 _BAD_VERDICTS = ("false", "bad", "wrong", "incorrect", "rejected", "undesirable")
 _LABELS = ("label", "label_text")
@@ -121,17 +122,17 @@ def _messages(record: dict[str, Any], layout: Layout, reading: Reading) -> list[
 
 
 def _is_judged_good(record: dict[str, Any], layout: Layout, name: str, reading: Reading) -> bool:
-    """Whether a label calls the reply good. It may also be a class, which says nothing of the reply."""
+    """Whether a label calls the last reply good. It may also be a class, which says nothing of the reply."""
     written = as_text(record[name], name).strip().lower()
     flag = as_flag(written, name)
-    is_kto = name.lower() == "kto_tag" or (layout.answer or "").lower() == "completion"
-    if written in _BAD_VERDICTS or (is_kto and flag is False):
+    is_verdict = name.lower() != "label" or (layout.answer or "").lower() == "completion"
+    if written in _BAD_VERDICTS or (is_verdict and (flag is False or written in ("no", "-1"))):
         raise LeftOut("marked as bad")
-    if flag is False and not (reading.prompt_fields and reading.reply_field):
-        raise BadRecord(
-            f'"{name}" is 0, which may mark the reply as bad or be a class. Write true and false, or rename the field'
-        )
-    return written == "true" or bool(is_kto and flag)
+    is_weight = name.lower() in WEIGHTS
+    if (flag is False or (is_weight and written and not flag)) and not (reading.prompt_fields and reading.reply_field):
+        doubt = "but a reply is scored or not" if is_weight else "which may mark the reply as bad or be a class"
+        raise BadRecord(f'"{name}" is {written[:40]}, {doubt}. Write true and false, or rename the field')
+    return not is_weight and (written == "true" or bool(is_verdict and flag))
 
 
 def _check_reply(messages: list[Message], index: int) -> None:
@@ -181,7 +182,7 @@ def _plain_exchange(record: dict[str, Any], layout: Layout) -> Chat | None:
         both = question + reply
     except TypeError:
         return None
-    if "<" in both or "\r" in both or not question.strip() or not reply.strip():
+    if ("<" in both and _TAG.search(both)) or "\r" in both or not question.strip() or not reply.strip():
         return None
     return Chat([Message("user", question), Message("assistant", reply)])
 

@@ -14,7 +14,7 @@ from gabctl.data.corpus.records.values import BadRecord
 _TEXTS = ("text", "content", "document", "body", "article", "story", "code", "markdown", "raw_content")
 _MESSAGE_LISTS = ("messages", "conversations", "conversation", "dialogue", "dialog", "turns", "chat")
 _QUESTIONS = ("instruction", "question", "prompt", "query", "problem", "input")
-_REPLIES = ("output", "answer", "completion", "response", "reply", "generation", "solution")
+_REPLIES = ("output", "answer", "completion", "response", "reply", "generation", "solution", "target")
 _CLASSIFIED = ("text", "sentence")
 _EXCHANGES = (  # the likeliest first
     *product(["instruction"], ["output", "response"]),
@@ -22,9 +22,14 @@ _EXCHANGES = (  # the likeliest first
     *product(["prompt"], ["completion", "response"]),
     *product(_QUESTIONS, _REPLIES),
     ("message_1", "message_2"),
+    ("questions", "answers"),
+    ("q", "a"),
+    *product(["user", "human"], ["assistant"]),
     *product(_CLASSIFIED, ["label_text", "label"]),
 )
 _CONTEXTS = ("input", "context", "article", "passage")
+WEIGHTS = ("weight", "loss_weight", "train", "training")
+_VERDICTS = ("correct", "is_correct", *WEIGHTS)  # of the record's usual reply
 TRACES = ("reasoning_content", "thinking", "reasoning")
 
 # Fields that change a conversation's meaning in a way that cannot be learnt, and what to say when one is filled in.
@@ -35,7 +40,7 @@ _REFUSED = {
         ("image", "images", "video", "videos", "audio", "audios"), f"is not text, and the reply needs it. {_OVERRIDE}"
     ),
     **dict.fromkeys(
-        ("choices", "options", "documents", "chat_template_kwargs"),
+        ("choices", "options", "b", "option_b", "documents", "chat_template_kwargs"),
         f"belongs in the prompt, but has no standard wording there. {_OVERRIDE}",
     ),
     **dict.fromkeys(
@@ -63,6 +68,7 @@ class Layout(NamedTuple):
     thinking: str | None = None
     tools: str | None = None
     verdict: str | None = None  # whether the reply is good
+    split: str | None = None  # which part of a data set the record is in
     refused: tuple[tuple[str, str], ...] = ()  # a field that must be empty, and why
     fields: tuple[str, ...] = ()  # all that the record has
     plain: bool = False  # it is a question and a reply, and nothing else
@@ -71,6 +77,17 @@ class Layout(NamedTuple):
     def needed(self) -> list[str]:
         names = [*(part for part in self if isinstance(part, str)), *self.question, *dict(self.refused)]
         return list(dict.fromkeys(names))
+
+    def describe(self) -> str | None:
+        """What is taken for the question and the reply, if there are other fields that a user may expect in them."""
+        unread = [name for name in self.fields if name not in self.needed and not _BOOKKEEPING.search(name.lower())]
+        if not (self.question and self.answer and unread):
+            return None
+        return f"the question is {' + '.join(self.question)} and the reply {self.answer}. Not read: {_listed(unread)}"
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(name[:40] for name in names[:40] if name) or "(none)"
 
 
 class _Names:
@@ -94,11 +111,12 @@ class _Names:
         raise self.fault(f'there is no field "{name}"', remedy)
 
     def fault(self, cause: str, remedy: str) -> BadRecord:
-        listed = ", ".join(name[:40] for name in self._names[:40] if name)
-        return BadRecord(f"{cause}; the fields are: {listed or '(none)'}. {remedy}")
+        return BadRecord(f"{cause}; the fields are: {_listed(self._names)}. {remedy}")
 
     def suggestion(self, question: str | None, answer: str | None) -> str:
         """The flags for the two fields that most look like a question and its reply."""
+        if len(self.all(["role", "content"])) == 2:
+            return "It is a single message. Put each conversation's messages in one list"
         likely = [name for name in self._names if not _BOOKKEEPING.search(name.strip().lower())]
         questions = [question, *self.all([*_QUESTIONS, *_TEXTS, "description", "message"]), *likely]
         question = next((name for name in questions if name and name != answer), None)
@@ -133,6 +151,7 @@ def _conversation(names: _Names, messages: str | None, question: Sequence[str], 
     # Beside a column of the user's own naming, "history" or "tools" may mean anything.
     usual = not question or question[0] in names.all(_QUESTIONS)
     is_class = bool(question) and question[0] in names.all(_CLASSIFIED)  # a label is then about the text
+    verdicts = _VERDICTS if not answer or answer in names.all(_REPLIES) else ()
     return Layout(
         messages=messages,
         question=tuple(name for name in dict.fromkeys(question) if name != answer),
@@ -141,7 +160,7 @@ def _conversation(names: _Names, messages: str | None, question: Sequence[str], 
         history=other("history") if usual else None,
         thinking=other(*TRACES),
         tools=other("tools", "functions") if usual else None,
-        verdict=other("kto_tag") if is_class else other("kto_tag", "label"),
+        verdict=other("kto_tag", *verdicts, *["label"] * (not is_class)),
     )
 
 
@@ -214,7 +233,9 @@ def no_conversation(fields: tuple[str, ...], prompt: str | None = None, reply: s
 def _cached(fields: tuple[str, ...], *choices: Any) -> Layout:
     layout = _find_layout(fields, *choices)
     plain = layout == Layout(question=layout.question, answer=layout.answer) and bool(layout.question and layout.answer)
-    return layout._replace(fields=fields, plain=plain and "text" not in map(str.lower, layout.question[1:]))
+    plain &= "text" not in map(str.lower, layout.question[1:])
+    split = _Names(fields).first("split")
+    return layout._replace(fields=fields, plain=plain, split=None if split in layout.needed else split)
 
 
 def find_layout(fields: tuple[str, ...], reading: Reading) -> Layout:

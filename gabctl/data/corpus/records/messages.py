@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from gabctl.data.corpus.records.layout import TRACES
+from gabctl.data.corpus.records.layout import TRACES, WEIGHTS
 from gabctl.data.corpus.records.tools import read_calls
 from gabctl.data.corpus.records.values import BadRecord, as_flag, as_text, is_empty, kind_of
 from gabctl.tokenizer import ROLES, Message, ToolCall
@@ -20,14 +20,13 @@ _SPEAKERS = {
 _ROLE_NAMES = _SPEAKERS | dict.fromkeys(("function_call", "tool_call"), _CALLER)
 _ROLE_FIELDS = ("role", "from", "speaker")
 _CONTENT_FIELDS = ("content", "value", "text")
-_WEIGHTS = ("weight", "loss_weight", "train", "training")
 _CALLS = ("tool_calls", "function_call")
 _PARTLY = "scores only part of a message, and replies are scored whole. Remove it, or give the message a weight"
 _REFUSED = {
     **dict.fromkeys(("train_detail", "training_detail"), _PARTLY),
     **dict.fromkeys(("audio", "images"), "is not text. Remove the record"),
 }
-_MEANINGFUL = (*TRACES, *_WEIGHTS, *_CALLS, *_REFUSED, "refusal", "channel", "name", "tool_call_id")
+_MEANINGFUL = (*TRACES, *WEIGHTS, *_CALLS, *_REFUSED, "refusal", "channel", "name", "tool_call_id")
 _TEXT_PARTS = (None, "text", "input_text", "output_text", "refusal")
 _TRACE_PARTS = ("reasoning", "thinking")
 
@@ -61,9 +60,15 @@ def is_parts(value: Any) -> bool:
     return type(value) is list and any(type(part) is dict and part.get("type") == "text" for part in value)
 
 
+def _is_data(content: Any) -> bool:
+    """Whether a message's content is JSON to be learnt as it is, such as extracted fields, and not parts."""
+    items = content if type(content) is list else [content]
+    return any(type(item) is dict and "type" not in item and not item.keys() <= {"text", *WEIGHTS} for item in items)
+
+
 def _weight(fields: Mapping[str, Any]) -> bool | None:
     """Whether a message or a part is to be scored, if it says."""
-    for name in _WEIGHTS:
+    for name in WEIGHTS:
         if not is_empty(value := fields.get(name)):
             if (flag := as_flag(value, name)) is None:
                 raise BadRecord(f'"{name}" is {as_text(value, name)}, but a reply is scored or not. Make it 0 or 1')
@@ -120,7 +125,7 @@ def _full_message(role: str, value: Any, others: dict[str, Any]) -> Message:
     content = _Content(_weight(others))
     if role == _CALLER:
         role, value, content.calls = "assistant", None, read_calls(value, _CALLER)
-    elif role == "tool" and not is_parts(value):
+    elif (role == "tool" and not is_parts(value)) or _is_data(value):
         value = as_text(value, "content")
     content.add(others.get("refusal") if is_empty(value) and "refusal" in others else value, "content", content.text)
     if not content.trace and (trace := next((name for name in TRACES if name in others), None)):

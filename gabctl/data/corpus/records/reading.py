@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping
 from gabctl.errors import InputError
 from gabctl.tokenizer import ROLES
 
+HELD_OUT_NAMES = ("test", "testing", "validation", "valid", "val", "dev", "eval", "evaluation")
+
 
 @dataclasses.dataclass(frozen=True)
 class Reading:
@@ -20,6 +22,7 @@ class Reading:
     include: tuple[str, ...] = ()  # patterns for the files of a folder
     exclude: tuple[str, ...] = ()
     replies: bool = True  # False reads questions, which may lack their replies
+    training: bool = False  # True leaves out the records that say they are of a held-out split
 
     def __post_init__(self) -> None:
         if self.field is not None and (self.prompt_fields or self.reply_field is not None):
