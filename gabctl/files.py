@@ -4,6 +4,7 @@ import fcntl
 import os
 import re
 import shutil
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -42,10 +43,19 @@ def _opened(path: Path, flags: int) -> Iterator[int]:
         os.close(descriptor)
 
 
+def sync_file(descriptor: int) -> None:
+    """Wait until a file's bytes would survive a power cut. On macOS `fsync` leaves them in the drive's cache."""
+    if sys.platform == "darwin":
+        with suppress(OSError):  # network file systems have only the plain kind
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+    os.fsync(descriptor)
+
+
 def sync_folder(folder: Path) -> None:
     """Make a rename in this folder survive a power cut."""
     with _opened(folder, os.O_RDONLY) as descriptor:
-        os.fsync(descriptor)
+        sync_file(descriptor)
 
 
 def _remove(path: Path) -> None:
@@ -112,7 +122,7 @@ def write_whole(path: Path, *, sync: bool = True) -> Iterator[BinaryIO]:
             yield file
             if sync:
                 file.flush()
-                os.fsync(file.fileno())
+                sync_file(file.fileno())
         partial.replace(path)
         if sync:
             sync_folder(path.parent)
