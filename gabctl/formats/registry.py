@@ -4,6 +4,7 @@ from pathlib import Path
 
 from gabctl.errors import InputError
 from gabctl.formats import flat, pytorch
+from gabctl.formats.gguf.export import GGUF
 from gabctl.formats.model_file import Format, ModelFile, RouterPlace
 from gabctl.formats.safetensors import model as safetensors
 from gabctl.formats.transformers import export
@@ -15,6 +16,7 @@ FORMATS = [
     flat.FLAT,
     safetensors.AUTHORS_CHECKPOINT,
     pytorch.PYTORCH,
+    GGUF,
     export.TRANSFORMERS,
 ]
 MODEL_SUFFIXES = ", ".join(format.suffixes[0] for format in FORMATS if format.open)

@@ -10,14 +10,14 @@ from typing import Any
 
 from gabctl import ops
 from gabctl.errors import InputError
-from gabctl.files import partial_output
+from gabctl.formats.card import model_card
+from gabctl.formats.exports import export_folder, require_vocabulary
 from gabctl.formats.families import OPEN_FAMILIES, config_fields
 from gabctl.formats.families.tensor_names import published_names
 from gabctl.formats.json_files import read_json
 from gabctl.formats.model_file import Format, ModelFile, StoredModel, WriteOptions
 from gabctl.formats.provenance import named_family
 from gabctl.formats.safetensors.model import write_safetensors
-from gabctl.formats.transformers.card import model_card
 from gabctl.formats.transformers.tokenizer import special_ids, tokenizer_files
 from gabctl.runs.folder import MODEL_FILE
 
@@ -26,6 +26,11 @@ _TOKENIZER = "tokenizer.json", "tokenizer_config.json", "vocab.json"
 _FILES = (MODEL_FILE, "config.json", "generation_config.json", "README.md", *_TOKENIZER, *_CODE)
 _MARK = "gabctl_export_version"
 _TORCH_DTYPES = {"f32": "float32", "bf16": "bfloat16", "f16": "float16"}
+_CHAT = """\
+messages = [{"role": "user", "content": "Why is the sky blue?"}]
+inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, enable_thinking=True, return_tensors="pt")
+"""
+_PLAIN = 'inputs = tokenizer("The river", return_tensors="pt")\n'
 _REMOTE_CLASSES = {
     "architectures": ["GabForCausalLM"],
     "auto_map": {
@@ -48,8 +53,7 @@ def _admit(source: ModelFile, dtype: ops.Dtype | None) -> ops.Dtype | None:
         raise InputError(
             f"Transformers cannot load gabctl's {dtype or source.dtype} weights. Pass --dtype f32 or --dtype bf16."
         )
-    if source.vocabulary is None:
-        raise InputError(f"{source.files[0]} comes without a vocabulary, which the tokenizer needs. Pass -v VOCAB.")
+    require_vocabulary(source)
     return dtype
 
 
@@ -62,6 +66,29 @@ def _sampling(stored: StoredModel) -> dict[str, Any]:
         return {"do_sample": False, "repetition_penalty": stored.sampling.get("repetition_penalty")}
     samples = stored.sampling.keys() - {"repetition_penalty"}
     return {**stored.sampling, "do_sample": True if samples else None}
+
+
+def _use(name: str, stored: StoredModel, *, own_code: bool) -> str:
+    chats = stored.vocabulary is not None and stored.vocabulary.can_chat and not stored.vocabulary.template.improvised
+    remote = ", trust_remote_code=True" if own_code else ""
+    warning = " `trust_remote_code` runs the Python files in this folder." if own_code else ""
+    return f"""\
+It needs `torch` and `transformers>=5.27`.{warning}
+
+```python
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+name = {json.dumps(name)}  # this folder, or its name on the Hub
+tokenizer = AutoTokenizer.from_pretrained(name{remote})
+model = AutoModelForCausalLM.from_pretrained(name{remote})
+
+{_CHAT if chats else _PLAIN}\
+output = model.generate(**inputs, max_new_tokens={max(1, min(256, stored.config.context // 2))})
+print(tokenizer.decode(output[0]))
+```
+
+gabctl runs the same folder without PyTorch: `gabctl {"chat" if chats else "generate"} -m FOLDER`.
+"""
 
 
 def _texts(stored: StoredModel, family: str, dtype: str, name: str) -> dict[str, str]:
@@ -86,28 +113,19 @@ def _texts(stored: StoredModel, family: str, dtype: str, name: str) -> dict[str,
         **tokenizer,
         "config.json": _json(config),
         "generation_config.json": _json({key: value for key, value in generation.items() if value is not None}),
-        "README.md": model_card(name, stored, family, dtype),
+        "README.md": model_card(
+            name, stored, dtype, library="transformers", use=_use(name, stored, own_code=not spelling)
+        ),
     }
 
 
 def _write(folder: Path, stored: StoredModel, options: WriteOptions) -> None:
-    """Everything is written to a hidden folder first, so a failure leaves `folder` as it was."""
     family = named_family(stored.config, stored.provenance)
     names = published_names(OPEN_FAMILIES[family], stored.config) if family in OPEN_FAMILIES else {}
     texts = _texts(stored, family, options.dtype or stored.dtype, folder.resolve().name)
-    with partial_output(folder, folder if folder.exists() else folder.parent, is_folder=True) as partial:
-        for file, text in texts.items():
-            (partial / file).write_text(text, "utf-8")
+    with export_folder(folder, texts, _FILES) as partial:
         weights = partial / MODEL_FILE
         write_safetensors(weights, stored, options.dtype, sync=False, progress=options.progress, names=names)
-        if not folder.exists():
-            partial.rename(folder)
-            return
-        for file in _FILES:
-            if (partial / file).exists():
-                (partial / file).replace(folder / file)
-            else:  # an earlier export's, of another family
-                (folder / file).unlink(missing_ok=True)
 
 
 TRANSFORMERS: Format = Format(

@@ -1,0 +1,1 @@
+"""The export to GGUF, for llama.cpp and the programs built on it."""

@@ -1,0 +1,146 @@
+"""A vocabulary as GGUF's `tokenizer.*` keys."""
+
+import json
+import re
+from typing import Any
+
+lazy import gguf
+lazy from tokenizers import Regex, pre_tokenizers
+
+from gabctl.formats.transformers.tokenizer import special_ids, tokenizer_json
+from gabctl.tokenizer import BytePairs, Characters, Vocabulary
+from gabctl.tokenizer.byte_level import from_alphabet
+from gabctl.tokenizer.markers import END_THINK, THINK
+from gabctl.tokenizer.messages import Chat, Message
+lazy from gabctl.tokenizer.pretrained.backend import merge_pairs
+lazy from gabctl.tokenizer.pretrained.vocabulary import PretrainedVocabulary
+
+# A GGUF file cannot bring its own way to split text. It names one of llama.cpp's, each a row of expressions.
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_GPT4 = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_SPLITS = {
+    "gpt-2": [_GPT2],
+    "smollm": [r"\p{N}", _GPT2],
+    "qwen2": [_GPT4.replace("DIGITS", r"\p{N}")],
+    "llama-bpe": [_GPT4.replace("DIGITS", r"\p{N}{1,3}")],
+    "dbrx": [_GPT4.replace("DIGITS", r"\p{N}{1,3}")],
+}
+_TAKES_WHOLE_WORDS = "llama-bpe"  # the one that looks a piece up before it merges, as `ignore_merges` does
+_NEAREST_TO_GAB = "deepseek-v3"
+_PROBE = "She'LL say it's 1234567 (camelCase/x)...\n\n    if a  ==  9:\r\n\t_b.c()  \n 你好 abc你好 é\u0301 ½ 🙂!\n"
+_STOP_KEYS = "eos_token_id", "eot_token_id", "eom_token_id"
+
+
+def _fields(vocabulary: Vocabulary) -> dict[str, Any]:
+    """Its `tokenizer.json`."""
+    if isinstance(vocabulary, PretrainedVocabulary):
+        return json.loads(vocabulary.files()["tokenizer.json"])
+    return tokenizer_json(vocabulary)
+
+
+def _is_sentence_piece(vocabulary: Vocabulary) -> bool:
+    return vocabulary.kind.startswith("SentencePiece")
+
+
+def _split_name(vocabulary: Vocabulary) -> str | None:
+    """The way of llama.cpp's that splits a text as this vocabulary does."""
+    if not isinstance(vocabulary, PretrainedVocabulary):
+        return _NEAREST_TO_GAB
+    tokenizer = vocabulary.backend.marked
+    if tokenizer.pre_tokenizer is None:
+        return None
+    ours = [from_alphabet(piece) for piece, _ in tokenizer.pre_tokenizer.pre_tokenize_str(_PROBE)]
+    for name, patterns in _SPLITS.items():
+        split = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns])
+        merges_alike = tokenizer.model.ignore_merges == (name == _TAKES_WHOLE_WORDS)
+        if merges_alike and ours == [piece.encode() for piece, _ in split.pre_tokenize_str(_PROBE)]:
+            return name
+    return None
+
+
+def objection(vocabulary: Vocabulary) -> str | None:
+    """Why llama.cpp cannot use a vocabulary, if it cannot."""
+    if isinstance(vocabulary, Characters):
+        return "it has no vocabulary of single characters"
+    if not vocabulary.stop_ids:
+        return "it needs a token that ends a text, and this vocabulary has none"
+    if not _is_sentence_piece(vocabulary) and _split_name(vocabulary) is None:
+        return "gabctl knows no pre-tokenizer there that splits text as this model's does"
+    return None
+
+
+def differences(vocabulary: Vocabulary) -> list[str]:
+    if isinstance(vocabulary, BytePairs):
+        return ["llama.cpp cuts long runs of white space or punctuation elsewhere than Gab, so code gets other ids."]
+    fields, found = _fields(vocabulary), []
+    if _is_sentence_piece(vocabulary):
+        if (fields.get("pre_tokenizer") or {}).get("prepend_scheme") == "first":
+            found.append("llama.cpp puts a space after each marker, where this tokenizer puts one only at the start.")
+    elif re.search('"type": "(?!Sequence)', json.dumps(fields.get("normalizer"))):
+        found.append("llama.cpp does not normalise Unicode, so a letter with a separate accent gets other ids.")
+    if len(_stops(vocabulary)) > len(_STOP_KEYS):
+        found.append(f"GGUF holds {len(_STOP_KEYS)} stop ids. The others stop llama.cpp only if it knows their names.")
+    return found
+
+
+def _stops(vocabulary: Vocabulary) -> list[int]:
+    """The one that ends a turn comes first."""
+    stops = vocabulary.template.stop_ids if vocabulary.can_chat else vocabulary.stop_ids
+    return sorted(stops, key=lambda id: (id == vocabulary.separator, id))
+
+
+def adds_start(vocabulary: Vocabulary) -> bool:
+    """Whether llama.cpp is to put the start token before a text. It then does so for a conversation too."""
+    if not (vocabulary.start_ids and vocabulary.can_chat):
+        return bool(vocabulary.start_ids)
+    return vocabulary.template.prompt(Chat([Message("user", "Hello")]))[0] == vocabulary.start_ids[0]
+
+
+def _merges(vocabulary: Vocabulary, model: dict[str, Any]) -> list[list[str]]:
+    """Without the merges that lead up to Gab's markers. Those join across its pieces, where llama.cpp may not cut."""
+    if not isinstance(vocabulary, BytePairs):
+        return merge_pairs(model)
+
+    def is_one_piece(token: bytes) -> bool:
+        return not token.isascii() or len(vocabulary.pieces(token, plain=True)) == 1
+
+    return [pair for pair in model["merges"] if is_one_piece(from_alphabet("".join(pair)))]
+
+
+def tokenizer_keys(vocabulary: Vocabulary) -> dict[str, Any]:
+    kind, fields = gguf.TokenType, _fields(vocabulary)
+    tokens, types = [f"[UNUSED{id}]" for id in range(vocabulary.size)], [kind.UNUSED] * vocabulary.size
+    for name, id in fields["model"]["vocab"].items():
+        is_byte = _is_sentence_piece(vocabulary) and re.fullmatch("<0x[0-9A-F]{2}>", name)
+        tokens[id], types[id] = name, kind.BYTE if is_byte else kind.NORMAL
+    for name, id in (
+        {token["content"]: token["id"] for token in fields["added_tokens"]} | {**vocabulary.markers}
+    ).items():
+        hidden = name in vocabulary.markers and name not in (THINK, END_THINK)  # a control token is never shown
+        tokens[id], types[id] = name, kind.CONTROL if hidden else kind.USER_DEFINED
+
+    merges, stops, ids = _merges(vocabulary, fields["model"]), _stops(vocabulary), special_ids(vocabulary)
+    keys: dict[str, Any] = {"tokens": tokens, "token_type": [int(one) for one in types]}
+    if _is_sentence_piece(vocabulary):
+        ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
+        keys |= {"model": "llama", "scores": [-float(ranks.get(token, len(merges))) for token in tokens]}
+        keys["add_space_prefix"] = vocabulary.decode(vocabulary.encode("a"), continues=True) != b"a"
+    else:
+        # llama.cpp insists on a merge. That of two bytes which UTF-8 never has does nothing.
+        keys |= {
+            "model": "gpt2",
+            "pre": _split_name(vocabulary),
+            "merges": [" ".join(pair) for pair in merges] or ["ÿ ÿ"],
+        }
+    start = vocabulary.marker(getattr(vocabulary, "special_tokens", {}).get("bos_token", ""))
+    keys |= dict(zip(_STOP_KEYS, stops, strict=False)) | {
+        "eos_token_ids": stops,  # Ollama's own key
+        "bos_token_id": next(id for id in (ids["bos_token_id"], start, stops[-1]) if id is not None),
+        "padding_token_id": ids["pad_token_id"],
+        "add_bos_token": adds_start(vocabulary),
+        "add_eos_token": False,
+    }
+    template = {"tokenizer.chat_template": vocabulary.template.jinja} if vocabulary.can_chat else {}
+    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | template
