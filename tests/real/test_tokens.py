@@ -35,3 +35,18 @@ def test_the_base_model_has_the_same_ids_and_no_template(real_model):
     assert base.fingerprint == instruct.fingerprint
     assert (base.template.improvised, instruct.template.improvised) == (True, False)
     assert (base.template.stop_ids, instruct.template.stop_ids) == ({0}, {0, 2})
+
+
+def test_every_release_of_tokenizers_gives_the_same_ids_and_scores_the_reply(real_model):
+    messages = [
+        Message("system", "Be brief."),
+        Message("user", "Is  20 + 22\x04 für 你 42?"),
+        Message("assistant", "Yes."),
+    ]
+    vocabulary = read_tokenizer_folder(real_model(INSTRUCT))
+    ids, scored = vocabulary.template.encode(Chat(messages))
+    assert " ".join(map(str, ids)) == (  # from Transformers
+        "1 9690 198 6077 5453 30 2 198 1 4093 198 4182 256 34 32 1232 216 34 "
+        "34 33808 216 18645 250 216 36 34 47 2 198 1 520 9531 198 10539 30 2 198"
+    )
+    assert vocabulary.decode(ids[scored]) == b"Yes.<|im_end|>"
