@@ -11,6 +11,7 @@ import typer
 from gabctl.cli import output
 from gabctl.cli.chat.tuning import check_chats
 from gabctl.cli.options import DeviceOption, DtypeOption, JsonFlag, ModelOption, QuietFlag, ThreadsOption
+from gabctl.cli.options.constraints import constraint_flags
 from gabctl.cli.options.corpus import corpus_flags
 from gabctl.cli.options.model import open_model
 from gabctl.cli.options.sampling import ParallelOption, SystemOption, ThinkFlag, sampling_flags
@@ -20,7 +21,7 @@ from gabctl.infer.settings import PARALLEL, settings_for
 lazy from gabctl import ops
 lazy from gabctl.data import Reading
 lazy from gabctl.infer.engine import Engine
-lazy from gabctl.infer.one_shot import continuations, last_question, replies_to
+lazy from gabctl.infer.one_shot import checked, continuations, last_question, replies_to
 lazy from gabctl.infer.prompts import decode_text, read_prompts
 lazy from gabctl.infer.question_files import answered, chat_of, read_questions
 lazy from gabctl.infer.reply import Reply
@@ -33,6 +34,7 @@ EXAMPLES = {
 
 
 @corpus_flags
+@constraint_flags
 @sampling_flags()
 def generate(
     prompt: Annotated[str | None, typer.Argument(help="The text to continue. Default: stdin, if it is piped.")] = None,
@@ -51,6 +53,7 @@ def generate(
     think: ThinkFlag = None,
     *,
     sampling: dict[str, Any],
+    constraint: dict[str, Any],
     reading: Reading,
     parallel: ParallelOption = PARALLEL,
     dtype: DtypeOption = None,
@@ -81,14 +84,14 @@ def generate(
     ops.use_device(device)
     loaded = open_model(model, dtype)
     engine = Engine(loaded.transformer, loaded.vocabulary, parallel)
-    settings = settings_for(loaded, sampling, chat=chat)
+    settings = settings_for(loaded, sampling | constraint, chat=chat)
     if chat:
         check_chats(loaded, model or str(loaded.path))
         replies = replies_to(engine, chats, settings, think=think)
     else:
         replies = continuations(engine, texts, settings, plain=plain)
     if prompts or as_json:
-        _print_results(engine.finish_all(replies), texts, chats, with_prompt=bool(prompts))
+        _print_results(checked(engine.finish_all(replies)), texts, chats, with_prompt=bool(prompts))
     else:
         _stream(engine, next(replies), lead="" if chat else texts[0], traces=not quiet)
 
@@ -121,3 +124,4 @@ def _stream(engine: Engine, reply: Reply, *, lead: str, traces: bool) -> None:
             lead = ""
         printer.update()
     printer.close()
+    list(checked([reply]))

@@ -3,6 +3,7 @@
 An engine belongs to the thread that loaded its model.
 """
 
+import time
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from typing import NamedTuple
@@ -16,20 +17,19 @@ from gabctl.infer.logprobs import logprobs_of
 from gabctl.infer.reply import Piece, Reply
 from gabctl.infer.settings import Settings
 from gabctl.infer.slots import Slot, Slots
+from gabctl.infer.speculation import Drafter, Planner
 from gabctl.model import Transformer
 from gabctl.tokenizer import Vocabulary
 
 PROMPT_CHUNK = 512  # prompt tokens in one step: enough to multiply at full speed, few enough to keep others streaming
-_UNUSED = ops.Draw(0.0, 1, 1.0, 0.0, 0.0)  # for a row that is still reading its prompt
 
 
-class _Step(NamedTuple):
-    """A forward pass and its draws, which a GPU may still be working on."""
+class _Pass(NamedTuple):
+    """A forward pass, which a GPU may still be working on."""
 
-    replies: list[Reply]
-    drawn: list[bool]
     logits: mx.array
-    ids: mx.array
+    rows: dict[Reply, int]  # for each reply that has read its prompt, the row for its next token
+    drafts: dict[Reply, list[int]]  # guesses at a reply's next tokens; a further row follows each
 
 
 class Engine:
@@ -40,8 +40,10 @@ class Engine:
         self._slots = Slots(transformer, places)
         self._waiting: deque[Reply] = deque()
         self._running: dict[Reply, Slot] = {}
-        self._ahead: _Step | None = None
+        self._drafters: dict[Reply, Drafter] = {}
+        self._ahead: _Pass | None = None
         self._lazy = not ops.kernels_run()
+        self._planner = Planner(timed=not self._lazy)
 
     @property
     def busy(self) -> bool:
@@ -56,18 +58,32 @@ class Engine:
             return
         reply.end("cancelled")
         if reply in self._running:
-            self._slots.release(self._running.pop(reply))
+            self._release(reply)
         else:
             self._waiting.remove(reply)
 
     def step(self) -> None:
-        """Give each running reply its next token, or read on in its prompt. The engine must be `busy`."""
-        step, self._ahead = self._ahead or self._feed_pending(), None
-        if self._lazy and self._is_steady(step):
-            # The next pass starts from ids that the host has not seen, so the device works while it reads these.
-            caches = [self._running[reply].cache for reply in step.replies]
-            self._ahead = self._draw(step.replies, self.transformer.extend(caches, step.ids, [1] * len(caches)))
-        self._collect(step)
+        """Give each running reply its next token or several, or read on in its prompt. The engine must be `busy`."""
+        (logits, rows, drafts), self._ahead = self._ahead or self._feed(), None
+        rows = {reply: row for reply, row in rows.items() if not reply.finish}
+        guesses = {reply: iter(draft) for reply, draft in drafts.items()}
+        # A token is drawn just as it would be without a draft. If the draft has it too, the next row is good.
+        while rows:
+            ids = self._draw(logits, rows)
+            if self._lazy and not drafts and self._is_steady(rows):
+                self._run_ahead(ids)
+            confirmed = {}
+            for (reply, row), drawn in zip(rows.items(), ops.view(ids).tolist(), strict=True):
+                token = self._accept(reply, drawn, logits, row)
+                if token != drawn:
+                    self._ahead = None
+                if reply in guesses and token == next(guesses[reply], None) and not reply.finish:
+                    reply.accepted += 1
+                    confirmed[reply] = row + 1
+            rows = confirmed
+        if not self._ahead:
+            for slot in self._running.values():
+                slot.rewind()
 
     def stream(self, reply: Reply) -> Generator[list[Piece]]:
         """Run one reply, yielding the new pieces after every step. Closing the iterator cancels it."""
@@ -105,14 +121,54 @@ class Engine:
         while self._waiting and self._slots.free:
             reply = self._waiting[0]
             prompt = np.array(reply.prompt, np.int32)
-            if not reply.score_prompt and self._slots.worth_waiting(prompt):
+            if not reply.score_prompt and self._slots.worth_waiting(prompt, reply.owner):
                 return
-            slot = self._slots.take(prompt, 0 if reply.score_prompt else len(prompt) - 1)
+            slot = self._slots.take(prompt, reply.owner, 0 if reply.score_prompt else len(prompt) - 1)
             reply.cached = slot.cache.length
             self._running[self._waiting.popleft()] = slot
+            if reply.settings.speculate:
+                self._drafters[reply] = Drafter()
 
-    def _feed_pending(self) -> _Step:
+    def _release(self, reply: Reply) -> None:
+        self._slots.release(self._running.pop(reply))
+        self._drafters.pop(reply, None)
+
+    def _feed(self) -> _Pass:
         self._admit()
+        reading = any(slot.pending > 1 or not reply.tokens for reply, slot in self._running.items())
+        return self._read_prompts() if reading else self._decode()
+
+    def _decode(self) -> _Pass:
+        drafts = self._drafts()
+        ids, counts, rows = list[int](), [], {}
+        for reply, slot in self._running.items():
+            draft, rows[reply] = drafts.get(reply, ()), len(ids)
+            ids += [int(slot.ids[slot.length - 1]), *draft]
+            counts.append(1 + len(draft))
+            reply.drafted += len(draft)
+        caches, started = [slot.cache for slot in self._running.values()], time.perf_counter()
+        logits = self.transformer.extend(caches, mx.array(ids, mx.int32), counts, every_place=True)
+        self._planner.note(len(ids), time.perf_counter() - started)
+        return _Pass(logits, rows, drafts)
+
+    def _drafts(self) -> dict[Reply, list[int]]:
+        """None while replies wait to join a batch: drafts would change when they do, and so how it is rounded."""
+        if (self._waiting and self._slots.count > 1) or len(self._running) >= self._planner.most_rows:
+            return {}
+        guesses = {}
+        for reply, drafter in self._drafters.items():
+            slot = self._running[reply]
+            room = min(self.context - slot.length, reply.limit - len(reply.tokens) - 1)
+            guesses[reply] = drafter.guess(slot.ids[: slot.length], min(room, self._planner.most_rows - 1))
+        return self._planner.choose(guesses, len(self._running))
+
+    def _run_ahead(self, ids: mx.array) -> None:
+        """Start the next pass from ids that the host has not seen, so that the device works while it reads them."""
+        logits = self.transformer.extend([slot.cache for slot in self._running.values()], ids, [1] * ids.size)
+        mx.async_eval(logits)
+        self._ahead = _Pass(logits, {reply: row for row, reply in enumerate(self._running)}, {})
+
+    def _read_prompts(self) -> _Pass:
         replies, slots = list(self._running), list(self._running.values())
         counts, spare = [], PROMPT_CHUNK - 1
         for slot in slots:
@@ -122,7 +178,8 @@ class Engine:
         scoring = any(reply.score_prompt and not reply.tokens for reply in replies)
         ids = mx.array(np.concatenate(fed) if len(fed) > 1 else fed[0])
         logits = self.transformer.extend([slot.cache for slot in slots], ids, counts, every_place=scoring)
-        return self._draw(replies, self._score_prompts(replies, counts, logits) if scoring else logits)
+        rows = {reply: row for row, reply in enumerate(replies) if not slots[row].pending}
+        return _Pass(self._score_prompts(replies, counts, logits) if scoring else logits, rows, {})
 
     def _score_prompts(self, replies: list[Reply], counts: list[int], logits: mx.array) -> mx.array:
         """Note the log-probabilities of the prompts' tokens, and keep only each sequence's last row of logits."""
@@ -135,34 +192,35 @@ class Engine:
                 reply.prompt_logprobs += logprobs_of(own, targets, reply.logprobs or 0, self.vocabulary.size)
         return mx.array(rows[ends - 1])
 
-    def _draw(self, replies: list[Reply], logits: mx.array) -> _Step:
-        drawn = [self._running[reply].pending <= 0 for reply in replies]
-        draws = [reply.draw() if ready else _UNUSED for reply, ready in zip(replies, drawn, strict=True)]
-        ids = ops.sample(logits, self.vocabulary.size, draws)
+    def _draw(self, logits: mx.array, rows: dict[Reply, int]) -> mx.array:
+        if len(rows) < len(logits):
+            logits = ops.embed(logits, mx.array(list(rows.values()), mx.int32))
+        ids = ops.sample(logits, self.vocabulary.size, [reply.draw() for reply in rows])
         if self._lazy:
             mx.async_eval(ids)
-        return _Step(replies, drawn, logits, ids)
+        return ids
 
-    def _is_steady(self, step: _Step) -> bool:
-        """Whether the same replies take the next step too, as far as can be told before their tokens are read."""
-        if not all(step.drawn) or (self._waiting and self._slots.free):
+    def _is_steady(self, rows: dict[Reply, int]) -> bool:
+        """Whether these replies take a plain step next, as far as can be told before their tokens are read."""
+        if len(rows) < len(self._running) or (self._waiting and self._slots.free):
             return False
-        return all(reply.can_run_ahead and self._running[reply].length < self.context for reply in step.replies)
+        going_on = (
+            len(reply.tokens) + 1 < reply.limit and self._running[reply].length < self.context for reply in rows
+        )
+        return all(going_on) and not self._drafts()
 
-    def _collect(self, step: _Step) -> None:
-        for row, (reply, token) in enumerate(zip(step.replies, ops.view(step.ids).tolist(), strict=True)):
-            if reply.finish or not step.drawn[row]:
-                continue
-            if token < 0:
-                raise GabError("the model gives logits that are not finite, so its weights are damaged or diverged.")
-            if (forced := reply.forced) is not None:
-                token = forced
-            if reply.logprobs is not None:
-                reply.token_logprobs += logprobs_of(
-                    ops.view(step.logits)[row : row + 1], [token], reply.logprobs, self.vocabulary.size
-                )
-            reply.accept(token)
-            if reply.finish:
-                self._slots.release(self._running.pop(reply))
-            else:
-                self._running[reply].append(token, len(self.vocabulary.start_ids))
+    def _accept(self, reply: Reply, drawn: int, logits: mx.array, row: int) -> int:
+        if drawn < 0:
+            raise GabError("the model gives logits that are not finite, so its weights are damaged or diverged.")
+        token = reply.settle(drawn)
+        if reply.logprobs is not None:
+            own = ops.view(logits)[row : row + 1]
+            reply.token_logprobs += logprobs_of(own, [token], reply.logprobs, self.vocabulary.size)
+        reply.accept(token)
+        if reply.finish:
+            self._release(reply)
+        else:
+            self._running[reply].append(token, len(self.vocabulary.start_ids))
+            if drafter := self._drafters.get(reply):
+                drafter.learn(token)
+        return token

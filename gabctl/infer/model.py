@@ -13,7 +13,7 @@ from gabctl.errors import InputError
 from gabctl.formats import load_model
 from gabctl.infer.conversation import require_chat
 from gabctl.infer.engine import Engine
-from gabctl.infer.one_shot import continuations, reply_to
+from gabctl.infer.one_shot import checked, continuations, reply_to
 from gabctl.infer.reply import Reply
 from gabctl.infer.scoring import perplexity, score_documents, token_sizes, with_start
 from gabctl.infer.settings import PARALLEL, settings_for
@@ -29,7 +29,7 @@ class TextScore(NamedTuple):
 
 
 class Model:
-    """Keyword arguments beyond the named ones are fields of `Settings`. Use it from the thread that loaded it."""
+    """Further keyword arguments are `schema`, `choices` and the fields of `Settings`. Use it from one thread."""
 
     def __init__(self, name: str | Path | None, dtype: Dtype | None, device: Device) -> None:
         use_device(device)
@@ -74,7 +74,7 @@ class Model:
 
     def _finish(self, replies: Iterable[Reply]) -> list[str]:
         try:
-            return [reply.text for reply in self._engine.finish_all(replies)]
+            return [reply.text for reply in checked(self._engine.finish_all(replies))]
         except BaseException:  # Ctrl-C in a notebook, say, which may leave a step half done
             self._engine = Engine(self.loaded.transformer, self.loaded.vocabulary, PARALLEL)
             raise

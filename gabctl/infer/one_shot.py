@@ -43,8 +43,21 @@ def reply_to(engine: Engine, chat: Chat, settings: Settings, *, think: bool | No
     """The oldest messages give way if the context is too short for all."""
     engine.vocabulary.template.check_think(think)
     conversation = Conversation(engine.vocabulary, engine.context, chat.messages, chat.tools, chat.date)
-    prompt = conversation.prompt(settings.max_tokens, think=think)
-    return Reply(engine.vocabulary, prompt.ids, settings, room=prompt.room, chat=True, variant=variant)
+    prompt = conversation.prompt(settings.max_tokens, think=settings.thinks(think))
+    return Reply(engine.vocabulary, prompt.ids, settings, room=prompt.room, chat=True, think=think, variant=variant)
+
+
+def checked(replies: Iterable[Reply]) -> Iterator[Reply]:
+    """Pass on finished replies. One that broke its constraint is an error, and those cut short in one are counted."""
+    cut_off = 0
+    for reply in replies:
+        if reply.error:
+            raise InputError(reply.error)
+        cut_off += reply.finish == "length" and reply.settings.constraint is not None
+        yield reply
+    if cut_off:
+        which = "an answer" if cut_off == 1 else f"{cut_off:,} answers"
+        log.warning(f"{which} ran out of tokens, and had to be closed early or cut off. Raise --max-tokens.")
 
 
 def _repeats(prompts: Iterable[str]) -> Iterator[int]:

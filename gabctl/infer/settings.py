@@ -7,6 +7,7 @@ from typing import Any
 
 from gabctl.errors import InputError
 lazy from gabctl.formats import LoadedModel
+lazy from gabctl.infer.constraints import Constraint
 
 PARALLEL = 16  # replies that run together, unless the user says otherwise
 ROOMY_REPLY = 1024  # tokens: models with a long context are tuned to write longer answers than Gab
@@ -49,11 +50,15 @@ class Settings:
     max_tokens: int = 256  # a trace counts
     think_budget: int | None = None
     stop: Sequence[str] = ()
-    seed: int | None = None
+    seed: int | None = None  # -1 is random too, as in llama.cpp
+    speculate: bool = True
+    constraint: Constraint | None = None  # on the answer, after any trace
 
     def __post_init__(self) -> None:
         if isinstance(self.stop, str):
             object.__setattr__(self, "stop", (self.stop,))
+        if self.seed == -1:
+            object.__setattr__(self, "seed", None)
         for name, (least, most) in RANGES.items():
             value = getattr(self, name)
             if value is not None and not least <= value <= most:
@@ -64,11 +69,28 @@ class Settings:
         if not all(-100 <= bias <= 100 for bias in self.logit_bias.values()):
             raise SettingError("logit_bias", "takes values between -100 and 100.")
 
+    def thinks(self, think: bool | None) -> bool | None:
+        """Whether to think, given what was asked for. A budget of 0 turns thinking off."""
+        return False if self.think_budget == 0 else think
+
 
 DEFAULTS = Settings()
 
 
 def settings_for(model: LoadedModel, chosen: Mapping[str, Any], *, chat: bool = False) -> Settings:
-    """What the user chose, then the model's own defaults, then those of `Settings`."""
+    """What the user chose, then the model's own defaults, then those of `Settings`.
+
+    A `schema` or `choices` among the chosen become the constraint.
+    """
     roomy = {"max_tokens": ROOMY_REPLY} if chat and model.config.context > 2 * ROOMY_REPLY else {}
-    return Settings(**{**roomy, **model.sampling, **chosen})
+    given = {**roomy, **model.sampling, **chosen}
+    schema, choices = given.pop("schema", None), given.pop("choices", None)
+    if schema is not None and choices is not None:
+        raise InputError("there is both a schema and choices. Give one of them.")
+    if given.get("stop") and (schema is not None or choices is not None):
+        raise InputError("a stop string could cut short an answer that has a schema or choices. Leave it out.")
+    if schema is not None:
+        given["constraint"] = Constraint.json(model.vocabulary, schema)
+    if choices is not None:
+        given["constraint"] = Constraint.choices(model.vocabulary, choices)
+    return Settings(**given)

@@ -1,5 +1,6 @@
 """Cached sequences, and the choice of one for a new prompt."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,19 +19,24 @@ class Slot:
     ids: np.ndarray
     length: int = 0
     prompt_length: int = 0
+    owner: Hashable = None
 
     @property
     def pending(self) -> int:
         return self.length - self.cache.length
 
-    def shared(self, prompt: np.ndarray) -> int:
-        """How many of the first ids are the same."""
-        most = min(self.length, len(prompt))
+    def shared(self, prompt: np.ndarray, owner: Hashable) -> int:
+        """How many of the first ids are the same. Another owner shares none, so cannot learn what this one sent."""
+        most = min(self.length, len(prompt)) if owner == self.owner else 0
         different = np.flatnonzero(self.ids[:most] != prompt[:most])
         return int(different[0]) if len(different) else most
 
-    def cached(self, prompt: np.ndarray) -> int:
-        return min(self.shared(prompt), self.cache.length)
+    def cached(self, prompt: np.ndarray, owner: Hashable) -> int:
+        return min(self.shared(prompt, owner), self.cache.length)
+
+    def rewind(self) -> None:
+        """Drop what the cache was given beyond the accepted ids, so that the last of them is fed next."""
+        self.cache.length = min(self.cache.length, self.length - 1)
 
     def append(self, token: int, pinned: int) -> None:
         """Past the context, start again from the latest three quarters: one pass then serves many tokens.
@@ -57,14 +63,14 @@ class Slots:
     def free(self) -> int:
         return self.count - len(self._busy)
 
-    def worth_waiting(self, prompt: np.ndarray) -> bool:
+    def worth_waiting(self, prompt: np.ndarray, owner: Hashable) -> bool:
         """Whether much more of this prompt is about to be cached by another sequence than is cached now."""
-        coming = max((slot.shared(prompt) for slot in self._busy if slot.pending > 1), default=0)
-        return coming >= WORTH_SHARING and coming >= self._best(prompt)[1] + WORTH_SHARING
+        coming = max((slot.shared(prompt, owner) for slot in self._busy if slot.pending > 1), default=0)
+        return coming >= WORTH_SHARING and coming >= self._best(prompt, owner)[1] + WORTH_SHARING
 
-    def take(self, prompt: np.ndarray, reusable: int) -> Slot:
+    def take(self, prompt: np.ndarray, owner: Hashable, reusable: int) -> Slot:
         """A slot for this prompt, with as many of its first `reusable` tokens cached as can be had."""
-        best, cached = self._best(prompt[:reusable])
+        best, cached = self._best(prompt[:reusable], owner)
         full = len(self._idle) + len(self._busy) == self.count
         # A prompt that repeats or extends a slot's last one is the same conversation, which may overwrite it.
         if best is not None and best in self._idle and cached >= max(best.prompt_length - 1, 1):
@@ -74,8 +80,8 @@ class Slots:
         if best is not None and best is not slot and cached >= WORTH_SHARING:
             slot.cache = ops.copy_cache(best.cache, cached)
         else:
-            slot.cache.length = slot.cached(prompt[:reusable])
-        slot.ids[: len(prompt)] = prompt
+            slot.cache.length = slot.cached(prompt[:reusable], owner)
+        slot.ids[: len(prompt)], slot.owner = prompt, owner
         slot.length = slot.prompt_length = len(prompt)
         self._idle.remove(slot)
         self._busy.append(slot)
@@ -86,8 +92,8 @@ class Slots:
         self._busy.remove(slot)
         self._idle.append(slot)
 
-    def _best(self, prompt: np.ndarray) -> tuple[Slot | None, int]:
-        offers = ((slot, slot.cached(prompt)) for slot in [*self._idle, *self._busy])
+    def _best(self, prompt: np.ndarray, owner: Hashable) -> tuple[Slot | None, int]:
+        offers = ((slot, slot.cached(prompt, owner)) for slot in [*self._idle, *self._busy])
         return max(offers, key=lambda offer: offer[1], default=(None, 0))
 
     def _new_slot(self) -> Slot:

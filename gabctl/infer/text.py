@@ -11,9 +11,10 @@ _Decoder = codecs.getincrementaldecoder("utf-8")
 class TextStream:
     """Releases whole characters only, and holds back whatever may yet turn out to be a stop string."""
 
-    def __init__(self, stops: Sequence[str] = (), padding: str = "") -> None:
-        """It leaves out as much of `padding` as the text starts with."""
-        self._stops, self._padding = stops, padding
+    def __init__(self, stops: Sequence[str] = (), padding: str = "", omitted: str = "", *, trim: bool = False) -> None:
+        """It leaves out `omitted`, and as much of `padding` as the text starts with, or with `trim` any white space."""
+        self._stops, self._padding, self._omitted, self._trim = stops, padding, omitted, trim
+        self._awaited = [*stops, omitted] if omitted else stops
         self._decoder = _Decoder("replace")
         self._held = ""
         self.released = 0  # characters
@@ -37,11 +38,15 @@ class TextStream:
         if self._padding and text:
             padded = shared_length(self._padding, text)
             text, self._padding = text[padded:], self._padding[padded:] if padded == len(text) else ""
+        if self._trim and not self.released:
+            text = text.lstrip()
+        if self._omitted:
+            text = text.replace(self._omitted, "")
         end = len(text)
         if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
             self.stopped, end = True, min(found)
-        elif self._stops and not last:
-            end = min(_start_of_part(text, stop) for stop in self._stops)
+        elif self._awaited and not last:
+            end = min(_start_of_part(text, awaited) for awaited in self._awaited)
         self._held = text[end:]
         self.released += end
         return text[:end]

@@ -9,6 +9,7 @@ from gabctl.formats import load_model
 from gabctl.infer.answers.asking import Question, answer_all
 from gabctl.infer.answers.matching import matches
 from gabctl.infer.engine import Engine
+from gabctl.infer.settings import Settings
 from gabctl.tokenizer import Chat, Message
 from tests.infer import models
 from tests.infer.test_eval import MOE, prose, write_lines
@@ -161,7 +162,25 @@ def test_what_questions_share_is_read_once_and_changes_no_answer(tmp_path):
         fed.append(ids.size) or extend(caches, ids, *more, **named)
     )
     questions = [Question(chat, Message("assistant", "")) for chat in chats]
-    answers = answer_all(Engine(model.transformer, model.vocabulary, 2), questions, 3)
+    answers = answer_all(
+        Engine(model.transformer, model.vocabulary, 2), questions, Settings(temperature=0, max_tokens=3)
+    )
     wanted = [model.vocabulary.decode(models.uncached(model, prompt, 3)) for prompt in prompts]
     assert [answer.text for answer in answers] == [text.decode(errors="replace").strip() for text in wanted]
     assert sum(fed) < sum(map(len, prompts)) / 4
+
+
+def test_an_empty_trace_in_the_expected_reply_is_none(gabctl, tmp_path):
+    chains = [["<|assistant|>", b"No.", "<|end|>"], ["<think>", b"Hm.", "</think>", b"Yes.", "<|end|>"]]
+    replies = [{"content": "No.", "reasoning_content": ""}, {"content": "<think>\n\n</think>No."}]
+    chats = [{"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant"} | reply]} for reply in replies]
+    model = models.scripted(tmp_path / "m.safetensors", chains)
+    assert gabctl("eval", "--answers", write_lines(Path("q.jsonl"), chats), "-m", model, "--json").json["correct"] == 2
+
+
+def test_questions_are_asked_on_the_date_that_training_used(gabctl, tmp_path):
+    model = load_model(folder := models.open_model(tmp_path / "m", "dated"))
+    prompt = model.vocabulary.template.prompt(Chat([Message("user", "Question 0?")]))
+    assert b"01 January 2025" in model.vocabulary.decode(prompt)
+    answer = model.vocabulary.decode(models.uncached(model, prompt, 12)).decode(errors="replace").strip()
+    assert gabctl(*expecting("?"), "-m", folder, "--max-tokens", 12, "--json").json["misses"][0]["answer"] == answer

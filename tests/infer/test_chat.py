@@ -46,7 +46,7 @@ def test_turns_follow_the_template_and_typed_markers_stay_text(gabctl, tmp_path,
     ("flags", "thinking", "text"),
     [
         (["--think-budget", 3], "hmm, hm", "on and on and on "),
-        (["--think-budget", 0], "", "on and " * 4),
+        (["--think-budget", 0], None, "on and " * 4 + "on "),
         ([], "hmm, " * 3, "on and "),
         (["--think-budget", 500], "hmm, " * 3, "on and "),
     ],
@@ -130,3 +130,29 @@ def test_other_files_are_not_loaded_as_chats(tmp_path, content, message):
     (tmp_path / "chat.jsonl").write_bytes(content)
     with pytest.raises(InputError, match=message):
         load_chat(tmp_path / "chat.jsonl", load_model(MOE).vocabulary, 64)
+
+
+@pytest.mark.parametrize("flags", [["--no-think"], ["--think-budget", 0], ["--think", "--think-budget", 0]])
+def test_with_thinking_off_no_trace_starts(gabctl, tmp_path, backend, flags):
+    chains = [["<|assistant|>", "<think>", b"Hm.", "</think>", b"Yes.", "<|end|>"]]
+    model = load_model(models.scripted(tmp_path / "m.safetensors", chains))
+    run = "chat", "-m", model.path, "--max-tokens", 9, "--temperature", 0, "--json"
+    assert gabctl(*run, stdin="Hi").json["thinking"] == "Hm."
+    turn = gabctl(*run, *flags, stdin="Hi").json
+    assert turn["thinking"] is None and turn["text"] and not set(turn["token_ids"]) & {*model.vocabulary.template.trace}
+
+
+def test_a_model_that_closes_a_trace_that_was_closed_for_it_leaks_no_marker(gabctl, tmp_path):
+    model = models.scripted(tmp_path / "m.safetensors", [["<think>", b"A", b"B", "</think>", b"C", "</think>"]])
+    turn = gabctl("chat", "-m", model, "--think", "--think-budget", 1, "--max-tokens", 7, "--json", stdin="Hi").json
+    assert (turn["thinking"], turn["text"]) == ("A", "CCC")
+
+
+@pytest.mark.parametrize("kind", ["thinking", "dated"])
+def test_with_thinking_off_a_trace_that_an_open_model_spells_is_closed_unseen(tmp_path, kind):
+    vocabulary = load_model(models.open_model(tmp_path / "m", kind)).vocabulary
+    reply = Reply(vocabulary, [5], Settings(), chat=True, think=False)
+    script = iter([*vocabulary.encode("<think>"), *vocabulary.encode("Yes</think>."), *vocabulary.stop_ids])
+    while not reply.finish:
+        reply.accept(int(next(script)) if reply.forced is None else reply.forced)
+    assert (reply.thinking, reply.text) == (None, "Yes.") and not any(piece.thinking for piece in reply.pieces)

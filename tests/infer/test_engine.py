@@ -133,3 +133,15 @@ def test_a_chat_equals_an_uncached_one_after_undo_interruption_and_overflow(tmp_
     chat.ask("word " * 90)
     with pytest.raises(TooLongError):
         chat.prompt(8)
+
+
+@pytest.mark.parametrize("slots", [1, 3])
+def test_a_prefix_is_reused_only_for_its_owner(model, slots):
+    engine, prompt = engine_for(model, slots), prompts(50)[0]
+    replies = (Reply(model.vocabulary, prompt, GREEDY, owner=owner) for owner in ["a", "a", "b", None, None])
+    assert [reply.cached for reply in engine.finish_all(replies)] == [0, 49, 0, 0, 49]
+
+
+def test_a_seed_of_minus_one_is_random(model):
+    first, second = (finish(engine_for(model), [1], Settings(seed=-1, temperature=9, max_tokens=12)) for _ in range(2))
+    assert first.tokens != second.tokens

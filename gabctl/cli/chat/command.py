@@ -7,6 +7,7 @@ import typer
 
 from gabctl.cli.chat.tuning import check_chats
 from gabctl.cli.options import DeviceOption, DtypeOption, JsonFlag, ModelOption, QuietFlag, ThreadsOption
+from gabctl.cli.options.constraints import constraint_flags
 from gabctl.cli.options.model import open_model
 from gabctl.cli.options.sampling import SystemOption, ThinkFlag, sampling_flags
 from gabctl.errors import InputError
@@ -20,6 +21,7 @@ lazy from gabctl.infer.prompts import text_lines
 EXAMPLES = {"chat": 'gabctl chat -m runs/chat --think\necho "What is 3 plus 4?" | gabctl chat -m runs/chat --json'}
 
 
+@constraint_flags
 @sampling_flags()
 def chat(
     *,
@@ -27,6 +29,7 @@ def chat(
     think: ThinkFlag = None,
     system: SystemOption = "",
     sampling: dict[str, Any],
+    constraint: dict[str, Any],
     history: Annotated[bool, typer.Option(help="Remember what you type, for the Up key in later chats.")] = True,
     dtype: DtypeOption = None,
     device: DeviceOption = "auto",
@@ -46,7 +49,7 @@ def chat(
     repl = Repl(
         loaded,
         name,
-        settings_for(loaded, sampling, chat=True),
+        settings_for(loaded, sampling | constraint, chat=True),
         system,
         think=think,
         as_json=as_json,

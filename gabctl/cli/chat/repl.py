@@ -11,6 +11,7 @@ from gabctl.cli.streaming import ReplyPrinter
 from gabctl.formats import LoadedModel
 from gabctl.infer.conversation import Conversation
 from gabctl.infer.engine import Engine
+from gabctl.infer.one_shot import checked
 from gabctl.infer.reply import Reply
 from gabctl.infer.settings import Settings
 from gabctl.tokenizer import Message
@@ -47,18 +48,18 @@ class Repl:
     def answer(self, question: str, interrupted: Callable[[], bool] = lambda: False) -> Exchange:
         """Take a turn and show its reply."""
         self.conversation.ask(question)
-        prompt = self.conversation.prompt(self.settings.max_tokens, think=self.think)
+        think = self.settings.thinks(self.think)
+        prompt = self.conversation.prompt(self.settings.max_tokens, think=think)
         if prompt.dropped > self._dropped:
             output.warn(
                 f"the chat has outgrown the context, so the model no longer sees its oldest {prompt.dropped} messages."
             )
         self._dropped = prompt.dropped
-        reply = Reply(
-            self.model.vocabulary, prompt.ids, self.settings, room=prompt.room, chat=True, variant=self._replies
-        )
+        vocabulary, variant = self.model.vocabulary, self._replies
+        reply = Reply(vocabulary, prompt.ids, self.settings, room=prompt.room, chat=True, think=think, variant=variant)
         self._replies += 1
         rate = self._generate(reply, interrupted)
-        self.conversation.record(reply)
+        self.conversation.record(*checked([reply]))
         return Exchange(reply, rate)
 
     def _generate(self, reply: Reply, interrupted: Callable[[], bool]) -> float:

@@ -4,12 +4,13 @@ import shlex
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from gabctl.cli import output
 from gabctl.cli.options import DeviceOption, DtypeOption, ForceFlag, JsonFlag, QuietFlag, ThreadsOption
+from gabctl.cli.options.constraints import constraint_flags
 from gabctl.cli.options.corpus import corpus_flags
 from gabctl.cli.options.model import choose_model
 from gabctl.errors import InputError
@@ -33,6 +34,7 @@ EXAMPLES = {
 
 
 @corpus_flags
+@constraint_flags
 def evaluate(
     data: Annotated[
         list[str] | None,
@@ -73,6 +75,7 @@ def evaluate(
         float | None, typer.Option(metavar="X", min=0, max=1, help="Exit with 1 if fewer of --answers are right.")
     ] = None,
     *,
+    constraint: dict[str, Any],
     reading: Reading,
     dtype: DtypeOption = None,
     device: DeviceOption = "auto",
@@ -86,16 +89,18 @@ def evaluate(
     Every score has a standard error. With several models, each one's paired difference from the first has one too,
     and on DATA each has its KL divergence from the first.
     """
-    for flag, value in ("--min-exact-match", min_exact_match), ("--match", match), ("--examples", examples):
+    for flag, value in (
+        {"min-exact-match": min_exact_match, "match": match, "examples": examples} | constraint
+    ).items():
         if value is not None and not answers:
-            raise InputError(f"{flag} has no answers to go with. Add --answers FILE.")
+            raise InputError(f"--{flag} has no answers to go with. Add --answers FILE.")
     _check_data(data or [], models or [])
     named = [(name, choose_model(name)) for name in models] if models else [(str(path := choose_model(None)), path)]
     if examples:
         inputs = [*map(Path, [answers or "", *(data or ())]), *(file for _, file in named)]
         check_output(examples, force=force, inputs=inputs)
     scores_text = data or not answers or max_loss is not None or max_bits_per_byte is not None
-    quiz = Quiz(answers, reading, match, max_tokens, think) if answers else None
+    quiz = Quiz(answers, reading, match, {"max_tokens": max_tokens} | constraint, think) if answers else None
     ops.use_device(device)
     text = None
     if scores_text:

@@ -18,7 +18,7 @@ from gabctl.infer.answers.matching import Match, can_match, json_fields, matches
 from gabctl.infer.conversation import require_chat
 from gabctl.infer.engine import Engine
 from gabctl.infer.estimates import Ratio
-from gabctl.infer.settings import PARALLEL
+from gabctl.infer.settings import PARALLEL, settings_for
 
 MISSES_SHOWN = 5
 
@@ -34,9 +34,12 @@ class Marks(NamedTuple):
 class Quiz:
     """Without a `rule`, answers must be exact, and numbers or JSON get a second score by their own rule."""
 
-    def __init__(self, file: str, reading: Reading, rule: Match | None, max_tokens: int, think: bool | None) -> None:
+    def __init__(
+        self, file: str, reading: Reading, rule: Match | None, chosen: dict[str, Any], think: bool | None
+    ) -> None:
+        """`chosen` has the limit and any constraint, for `settings_for`."""
         self._questions = [Question.of(chat) for chat in read_conversations([file], reading)]
-        self._max_tokens, self._think = max_tokens, think
+        self._chosen, self._think = chosen, think
         expected = [question.expected.content for question in self._questions]
         self._rule: Match = rule or "exact"
         self._natural = rule or natural_rule(expected)
@@ -52,8 +55,9 @@ class Quiz:
         require_chat(model.vocabulary, model.path, "Leave out --answers.")
         seen = seen_in_training(model.path, [question.text for question in self._questions])
         engine = Engine(model.transformer, model.vocabulary, PARALLEL)
+        settings = settings_for(model, {"temperature": 0, "repetition_penalty": 1} | self._chosen)
         with output.progress("Answering", len(self._questions), "questions") as advance:
-            answers = answer_all(engine, self._questions, self._max_tokens, think=self._think, advance=advance)
+            answers = answer_all(engine, self._questions, settings, think=self._think, advance=advance)
         if unasked := [number for number, answer in enumerate(answers, 1) if answer.text is None]:
             output.warn(
                 f"too long for the context, and counted as wrong: {len(unasked):,}, from question {unasked[0]}."

@@ -31,6 +31,7 @@ FLAGS = {  # by field of `Settings`
     "repetition_penalty": Flag(float, "X", "Above 1, discourages the latest 64 tokens. Try 1.1."),
     "stop": Flag(list[str], "TEXT", "End before this text. May be repeated."),
     "seed": Flag(int, "N", "The same seed gives the same text."),
+    "speculate": Flag(bool, "", "Guess ahead from the text so far, which speeds up copying. Default: on."),
 }
 
 ThinkFlag = Annotated[
@@ -44,7 +45,7 @@ def _parameter(name: str) -> Parameter:
     kind, metavar, text = FLAGS[name]
     if "Default:" not in text and (default := getattr(DEFAULTS, name)) not in (None, ()):
         text += f" Default: the model's own, or {default:g}."
-    option = typer.Option(metavar=metavar, help=text, min=1 if name == "max_tokens" else None)
+    option = typer.Option(metavar=metavar or None, help=text, min=1 if name == "max_tokens" else None)
     return Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, option])
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gabctl.infer.conversation import TooLongError
 from gabctl.infer.engine import Engine
-from gabctl.infer.one_shot import last_question, reply_to
+from gabctl.infer.one_shot import checked, last_question, reply_to
 from gabctl.infer.reply import Reply
 from gabctl.infer.settings import Settings
 from gabctl.tokenizer import Chat, Message, read_trace
@@ -38,13 +38,15 @@ class Answer(NamedTuple):
 def answer_all(
     engine: Engine,
     questions: Sequence[Question],
-    max_tokens: int,
+    settings: Settings,
     *,
     think: bool | None = None,
     advance: Callable[[float], None] = lambda questions: None,
 ) -> list[Answer]:
-    """Greedy answers. Unless `think` decides for all, a model that can thinks where the expected reply has a trace."""
-    settings, traces = Settings(temperature=0, max_tokens=max_tokens), engine.vocabulary.template.trace is not None
+    """Unless `think` decides for all, a model is asked to think where the expected reply has a trace."""
+    template = engine.vocabulary.template
+    # Elsewhere it may still open a trace itself, unless its template has a way to ask for none.
+    traced, untraced = (True, False if template.spells_traces else None) if template.trace else (None, None)
     answers = [Answer(question.text, question.expected.content.strip(), None) for question in questions]
     asked: dict[Reply, int] = {}
 
@@ -52,12 +54,12 @@ def answer_all(
         # In this order, questions that start alike follow each other, and what they share is read once.
         for index in sorted(range(len(questions)), key=lambda i: [m.content for m in questions[i].chat.messages]):
             chat, expected = questions[index]
-            thinks = traces and expected.thinking is not None if think is None else think
+            usual = traced if (expected.thinking or "").strip() else untraced
             with suppress(TooLongError):
-                asked[reply := reply_to(engine, chat, settings, think=thinks)] = index
+                asked[reply := reply_to(engine, chat, settings, think=usual if think is None else think)] = index
                 yield reply
 
-    for reply in engine.finish_all(replies()):
+    for reply in checked(engine.finish_all(replies())):
         index = asked.pop(reply)
         answers[index] = answers[index]._replace(
             text=reply.text.strip(), thinking=reply.thinking, cut_off=reply.finish == "length"

@@ -1,0 +1,113 @@
+"""Speculative decoding with no second model: guessing the next tokens from the text so far, when that pays."""
+
+from collections import deque
+from itertools import accumulate
+from operator import mul
+from typing import NamedTuple
+
+import numpy as np
+
+# By the length of a match less one: how often the token that followed it follows again, before a reply shows otherwise.
+_USUAL_CHANCES = 0.15, 0.3, 0.45, 0.55, 0.62, 0.68, 0.73, 0.78, 0.82, 0.85, 0.87, 0.9
+_LONGEST_MATCH = len(_USUAL_CHANCES)
+_TRUST = 6  # the guesses that the usual chance counts as
+_MEMORY = 0.98  # what each guess leaves of the earlier ones' weight
+
+_ROWS = 2, 4, 8, 16  # in a step with drafts. They are few, because each is recorded or compiled when it is first used
+_LEAST_GAIN = 1.15  # the estimates are rough
+_SURE = 0.75  # the chance that a draft needs to pay for a first use
+_USUAL_ROW = 0.25  # what a further row costs until that is measured, as a share of a step with one
+_FORGET_AFTER = 2000  # steps, since costs move with the length of the text and the machine's load
+_UNCOMPILED = 2  # on a GPU, the plain steps that one with drafts costs, besides one for each sequence
+
+
+class Guess(NamedTuple):
+    ids: list[int]
+    chances: list[float]  # for each id, that it and all before it are right
+
+
+class Drafter:
+    """It finds where the end of a text came before, and guesses that the same tokens follow.
+
+    Every guess is compared with the real token, whether or not it was used, so a reply's own hit rate is known free.
+    """
+
+    def __init__(self) -> None:
+        self._chances = list(_USUAL_CHANCES)
+        self._weights = [float(_TRUST)] * _LONGEST_MATCH
+        self._expected: deque[int] = deque()
+        self._matched = 0
+
+    def guess(self, text: np.ndarray, most: int) -> Guess:
+        ends, matched = np.flatnonzero(text[:-1] == text[-1]), 1
+        self._expected.clear()
+        if not len(ends) or most <= 0:
+            return Guess([], [])
+        while matched < _LONGEST_MATCH:
+            longer = ends[ends >= matched]
+            if not len(longer := longer[text[longer - matched] == text[-1 - matched]]):
+                break
+            ends, matched = longer, matched + 1
+        following = text[ends[-1] + 1 :][:most].tolist()
+        ids = (following * most)[:most]  # a match that runs into the end of the text is a loop
+        self._expected.extend(ids)
+        self._matched = matched
+        chances = (self._chances[matched - 1 :] + self._chances[-1:] * most)[:most]
+        return Guess(ids, list(accumulate(chances, mul)))
+
+    def learn(self, token: int) -> None:
+        if not self._expected:
+            return
+        right, index = self._expected.popleft() == token, min(self._matched, _LONGEST_MATCH) - 1
+        self._weights[index] = self._weights[index] * _MEMORY + 1
+        self._chances[index] += (right - self._chances[index]) / self._weights[index]
+        self._matched += 1
+        if not right:
+            self._expected.clear()
+
+
+class Planner:
+    """It chooses the drafts that give the most tokens a second, from what steps of each size have cost.
+
+    A GPU's steps are not timed: a step with drafts may round differently there, and timings would not repeat.
+    """
+
+    most_rows = _ROWS[-1]
+
+    def __init__(self, *, timed: bool) -> None:
+        self._timed, self._steps = timed, 0
+        self._seconds: dict[int, deque[float]] = {}  # by rows: the latest few steps
+        self._used: set[int] = set()
+
+    def note(self, rows: int, seconds: float) -> None:
+        self._steps += 1
+        if self._steps % _FORGET_AFTER == 0:
+            self._seconds.clear()
+        if self._timed and rows in self._used:
+            self._seconds.setdefault(rows, deque(maxlen=4)).append(seconds)
+        self._used.add(rows)
+
+    def choose[Key](self, guesses: dict[Key, Guess], sequences: int) -> dict[Key, list[int]]:
+        offers = [(chance, key) for key, guess in guesses.items() for chance in guess.chances]
+        offers.sort(key=lambda offer: -offer[0])
+        best, chosen = _LEAST_GAIN, []
+        for rows in _ROWS:
+            if 0 < rows - sequences <= len(offers) and (rows in self._used or offers[0][0] >= _SURE):
+                taken = offers[: rows - sequences]
+                gain = (1 + sum(chance for chance, _ in taken) / sequences) / self._cost(rows, sequences)
+                if gain > best:
+                    best, chosen = gain, [key for _, key in taken]
+        return {key: guesses[key].ids[: chosen.count(key)] for key in dict.fromkeys(chosen)}
+
+    def _cost(self, rows: int, sequences: int) -> float:
+        """In plain steps."""
+        return self._estimate(rows) / self._estimate(sequences) if self._timed else _UNCOMPILED + sequences
+
+    def _estimate(self, rows: int) -> float:
+        nearest = min(self._seconds, key=lambda known: abs(known - rows), default=rows)
+        seconds = min(self._seconds[nearest]) if self._seconds else _usual(rows)
+        return seconds * _usual(rows) / _usual(nearest)
+
+
+def _usual(rows: int) -> float:
+    return 1 + _USUAL_ROW * (rows - 1)
