@@ -17,8 +17,7 @@ lazy from gabctl.data import Reading
 lazy from gabctl.model import count_parameters
 lazy from gabctl.runs.folder import Run, default_folder
 lazy from gabctl.train import budget
-lazy from gabctl.train.datasets import Sharding
-lazy from gabctl.train.fitting import Workers
+lazy from gabctl.train.fit_to_memory import Workers
 lazy from gabctl.train.job import Request, resolve
 lazy from gabctl.train.loop import Outcome
 lazy from gabctl.train.recipe import toml_value
@@ -84,7 +83,7 @@ def _flags_as_changes(start: str | None, data: list[str], reading: Reading) -> l
 
 
 def _show_plan(request: Request, folder: Path, workers: int, as_json: bool) -> None:
-    job = resolve(request, None, Workers(workers, workers), Sharding(progress=output.progress), dry=True)
+    job = resolve(request, None, Workers(workers, workers), None, output.progress, dry=True)
     settings, optimizer, needs = job.recipe.train, job.recipe.optimizer, budget.estimate(job.parameters)
     plan: dict[str, Any] = {
         "parameters": count_parameters(job.config),
@@ -167,10 +166,8 @@ def _command(kind: Literal["pretrain", "finetune"], summary: str) -> Callable[..
         changes = [*(changes or []), *_flags_as_changes(start, data or [], reading)]
         if recipe is None and start is None and kind == "pretrain":
             raise InputError("name a recipe, as in `gabctl pretrain mini`, or a model to go on from with --from.")
-        folder, recipe = (
-            folder or default_folder(kind if recipe is None else recipe),
-            "auto" if recipe is None else recipe,
-        )
+        folder = folder or default_folder(recipe or kind)
+        recipe = "auto" if recipe is None else recipe
         request = Request(kind, recipe, changes)
         if dry_run:
             _show_plan(request, folder, workers, as_json)

@@ -15,7 +15,7 @@ from typing import BinaryIO
 import msgspec
 
 from gabctl.errors import GabError, InputError
-from gabctl.files import check_link, partial_output, remove_abandoned, sync_folder, write_whole
+from gabctl.files import check_link, partial_output, remove_abandoned, sync_file, sync_folder, write_whole
 from gabctl.runs.folder import MODEL_FILE, VERSION, Identity, Run, read_versioned
 from gabctl.runs.metrics import Metrics
 
@@ -167,7 +167,7 @@ class RunWriter(Run):
     @contextmanager
     def new_checkpoint(self, step: int, keep: int) -> Iterator[Path]:
         """A folder for a model and a state file. It appears whole or not at all, and then the newest `keep` stay."""
-        os.fsync(self._metrics_file.fileno())
+        sync_file(self._metrics_file.fileno())
         with self.publishing(self.checkpoint(step)) as partial:
             yield partial
             with write_whole(partial / _MANIFEST) as file:

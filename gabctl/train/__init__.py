@@ -1,6 +1,9 @@
 """Training, one way through.
 
-1. `job` resolves a request: its `recipe`, its `datasets`, the `parameters` to train, and all that was left to defaults.
-2. `session` opens the run: it checks the job against the folder (`resuming`) and the machine (`budget`).
-3. `loop` trains: each `step` lowers one of the `objectives`, and `checkpoints` saves it.
+1. Resolve the recipe. `job` takes a request and works out all that its `recipe` leaves to defaults, from the starting
+   model, the `datasets` and the memory (`fit_to_memory`). That also settles the `parameters` to train.
+2. Open the run. `session` locks the folder, checks the job against what it holds (`resuming`) and against the machine
+   (`budget`), and loads the state on every worker (`distributed`).
+3. Train. `loop` follows the `schedule`. Each `step` lowers one of the `objectives` with one of the `optimizers`, and
+   `checkpoints` and `best_weights` save the result.
 """

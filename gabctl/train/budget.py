@@ -10,7 +10,8 @@ import psutil
 
 from gabctl import ops
 from gabctl.errors import InputError
-from gabctl.model import ModelConfig, count_parameters
+from gabctl.formats import StoredModel
+from gabctl.model import count_parameters
 from gabctl.train.optimizers import make_optimizer
 from gabctl.train.parameters import Parameters, Shapes
 from gabctl.train.recipe.schema import TrainSettings
@@ -41,13 +42,22 @@ def _longest_row(settings: TrainSettings) -> int:
     return max(settings.longest_context, settings.longest_row)
 
 
-def _activation_bytes(config: ModelConfig, settings: TrainSettings) -> int:
+def _fuses_attention(model: StoredModel, settings: TrainSettings) -> bool:
+    """Whether Metal and CUDA both take attention's gradient without storing its weights."""
+    masked = model.provenance.tuned_to_chat or model.config.dropout  # packed conversations need an array as their mask
+    suited = model.config.head_dim in (64, 128) and all(row % 128 == 0 for _, row in settings.context_schedule)
+    ampere = int(mx.device_info().get("compute_capability_major", 8)) >= 8
+    return not masked and suited and ampere and settings.precision == "bf16"
+
+
+def _activation_bytes(model: StoredModel, settings: TrainSettings) -> int:
     """What the forward pass of one micro-batch keeps for the backward pass."""
-    row = _longest_row(settings)
+    config, row = model.config, _longest_row(settings)
     tokens, matrices = max(settings.micro_tokens, row), 3 if config.activation == "swiglu" else 2
     block = 10 * config.dim + matrices * config.hidden * (config.experts_per_token if config.experts else 1)
-    if ops.current_device() == "gpu":  # the definitions keep attention's weights, and copies of all the logits
-        return 4 * tokens * (config.layers * (block + config.heads * row) + 3 * config.vocab)
+    if ops.current_device() == "gpu":  # the definitions keep copies of all the logits
+        scores = 0 if _fuses_attention(model, settings) else config.heads * row
+        return 4 * tokens * (config.layers * (block + scores) + 3 * config.vocab)
     return 4 * (tokens * config.layers * block + min(tokens, _LOGIT_ROWS) * config.vocab)
 
 
@@ -60,7 +70,7 @@ def estimate(parameters: Parameters) -> Budget:
     disk = settings.keep_checkpoints * checkpoint + max(checkpoint, model) + bool(settings.keep_best) * trained
     disk += settings.steps * (_METRICS_LINE_BYTES + 8 * parameters.model.config.experts)
     return Budget(
-        parameters.frozen_bytes + 2 * trained + optimizer, _activation_bytes(parameters.model.config, settings), disk
+        parameters.frozen_bytes + 2 * trained + optimizer, _activation_bytes(parameters.model, settings), disk
     )
 
 

@@ -8,15 +8,16 @@ import shutil
 import tempfile
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec.structs import replace
 
 from gabctl.data import Reading, Shards, inputs_key, is_shard_folder, open_shards, parse_roles, prepare_shards
 from gabctl.data.batches.feed import Blocks, Dataset, Feed, TextBlocks
-from gabctl.data.batches.packing import ChatBlocks, row_length
-from gabctl.data.shards.plan import ShowProgress, no_progress
+from gabctl.data.batches.packing import ChatBlocks, Profile
+from gabctl.data.shards.plan import ShowProgress
 from gabctl.errors import InputError
 from gabctl.files import check_link
 from gabctl.formats import StoredModel
@@ -28,17 +29,11 @@ from gabctl.train.schedule import total_tokens
 DEFAULT_FOLDERS = {"pretrain": "data/pretrain", "finetune": "data/chat"}
 
 
-class Sharding(NamedTuple):
-    """Where data that comes as files is sharded, and how that is shown."""
-
-    run: Run | None = None  # without one, the shards last as long as the process
-    progress: ShowProgress = no_progress
-
-
 @dataclass(frozen=True)
 class TrainingData:
     settings: DataSettings  # with absolute paths
     shards: dict[str, Shards]  # by the name that the user gave
+    share_prefixes: bool
     key: str = ""  # of the shards that were made from files
 
     @property
@@ -53,27 +48,33 @@ class TrainingData:
     def tokens(self) -> int:
         return sum(shards.train.tokens for shards in self.shards.values())
 
-    def conversation_row(self, context: int) -> int:
-        return max(row_length(shards.train, context) for shards in self.shards.values())
+    @cached_property
+    def profiles(self) -> list[Profile]:
+        """Of each folder's conversations."""
+        return [Profile.of(shards.train, share_prefixes=self.share_prefixes) for shards in self.shards.values()]
 
     def feed(self, settings: TrainSettings, context: int, notes: Notes) -> tuple[Feed, TrainSettings]:
         """The data in rows of the longest context, and the settings with the longest row that it turned out to need."""
         length, datasets, longest = settings.longest_context, [], 0
         limit = max(min(settings.longest_row, context), length)
         shares = [Fraction(str(share)) for share in self.settings.mix.values()] or [Fraction(1)]
-        for (name, shards), share in zip(self.shards.items(), shares, strict=True):
+        for number, (name, shards) in enumerate(self.shards.items()):
             train: Blocks
             val: Blocks
             if shards.chat:
-                train, val = _chat_blocks(name, shards, length, limit, settings.seed, notes)
+                prefixes = self.profiles[number].prefixes
+                train = ChatBlocks(shards.train, length, settings.seed, limit, prefixes)
+                val = ChatBlocks(shards.val, length, 0, limit, prefixes)
+                notes += _too_long(name, train, limit)
                 longest = max(longest, train.longest, val.longest)
             else:
                 train, val = TextBlocks(shards.train, length), TextBlocks(shards.val, length)
             if not train.count:
                 raise InputError(f"{name} has no training text. Shard more text, or hold less out with --val-fraction.")
             if not val.count:
-                notes.append((logging.WARNING, f"{name} has nothing held out that fits, so it gets no held-out loss."))
-            datasets.append(Dataset(name, share / sum(shares), train, val))
+                level = logging.INFO if shards.manifest.val_fraction == 0 else logging.WARNING
+                notes.append((level, f"{name} has nothing held out that fits, so it gets no held-out loss."))
+            datasets.append(Dataset(name, shares[number] / sum(shares), train, val))
         return Feed(datasets, length, settings.seed), replace(settings, longest_row=settings.longest_row and longest)
 
 
@@ -116,22 +117,17 @@ def _open(kind: Kind, recipe: Recipe, folder: str) -> Shards:
     return shards
 
 
-def _chat_blocks(
-    name: str, shards: Shards, length: int, limit: int, seed: int, notes: Notes
-) -> tuple[ChatBlocks, ChatBlocks]:
-    train, val = ChatBlocks(shards.train, length, seed, limit), ChatBlocks(shards.val, length, 0, limit)
+def _too_long(name: str, train: ChatBlocks, limit: int) -> Notes:
     if not train.count:
         raise InputError(
             f"{name} has no training conversation whose first reply ends within the context of {limit:,} tokens."
             " Use shorter conversations, or lengthen the context with --set model.context=N."
         )
-    if train.cut or train.skipped:
-        notes.append((
-            logging.WARNING,
-            f"{train.cut + train.skipped:,} of the {len(shards.train):,} conversations in {name} are longer than the"
-            f" context of {limit:,} tokens: {train.cut:,} cut at a turn, {train.skipped:,} skipped.",
-        ))  # fmt: skip
-    return train, val
+    warning = (
+        f"{train.cut + train.skipped:,} of the {train.examples + train.skipped:,} conversations in {name} are longer"
+        f" than the context of {limit:,} tokens: {train.cut:,} cut at a turn, {train.skipped:,} skipped."
+    )
+    return [(logging.WARNING, warning)] if train.cut or train.skipped else []
 
 
 def _files(settings: DataSettings) -> tuple[str, ...]:
@@ -143,18 +139,19 @@ def _files(settings: DataSettings) -> tuple[str, ...]:
 
 
 def _shard(
-    kind: Kind, settings: DataSettings, vocabulary: Vocabulary, sharding: Sharding, notes: Notes
+    kind: Kind, recipe: Recipe, vocabulary: Vocabulary, notes: Notes, run: Run | None, progress: ShowProgress
 ) -> TrainingData:
     """The shards' folder is named by their content, so changed files never replace the shards of a run."""
+    settings = recipe.data
     flags: dict[str, Any] = {key: value for key in READING_KEYS if (value := getattr(settings, key))}
     flags["roles"] = parse_roles(f"{theirs}={ours}" for theirs, ours in settings.roles.items())
     files, reading = _files(settings), Reading(chat=kind == "finetune", **flags)
     fraction = None if settings.val_fraction == "auto" else settings.val_fraction
     key = inputs_key(files, vocabulary, reading, fraction)
-    if (run := sharding.run) is None:
+    if run is None:  # the shards then last as long as the process
         run = Run(Path(tempfile.mkdtemp(prefix="gabctl-")))
         atexit.register(shutil.rmtree, run.folder, ignore_errors=True)
-    shards = prepare_shards(files, vocabulary, run.shards(key), reading, fraction, sharding.progress)
+    shards = prepare_shards(files, vocabulary, run.shards(key), reading, fraction, progress)
     if shards.chat:
         notes.append(
             (logging.INFO, f"{len(shards.train):,} conversations are trained on, and {len(shards.val):,} held out.")
@@ -162,15 +159,23 @@ def _shard(
     absolute = (
         Path(name).absolute() if Path(name).exists() else Path(glob.escape(str(Path.cwd())), name) for name in files
     )
-    return TrainingData(replace(settings, path="", files=tuple(map(str, absolute))), {", ".join(files): shards}, key)
+    settings = replace(settings, path="", files=tuple(map(str, absolute)))
+    return TrainingData(settings, {", ".join(files): shards}, recipe.train.share_prefixes, key)
 
 
 def open_data(
-    kind: Kind, recipe: Recipe, base: StoredModel | None, sharding: Sharding, notes: Notes, *, optional: bool
+    kind: Kind,
+    recipe: Recipe,
+    base: StoredModel | None,
+    notes: Notes,
+    run: Run | None,
+    progress: ShowProgress,
+    *,
+    optional: bool,
 ) -> TrainingData | None:
-    """`optional` data gives None where it does not exist."""
+    """Files are sharded into the `run`. `optional` data gives None where it does not exist."""
     if base and base.vocabulary and _files(recipe.data):
-        return _shard(kind, recipe.data, base.vocabulary, sharding, notes)
+        return _shard(kind, recipe, base.vocabulary, notes, run, progress)
     if recipe.data.files:
         raise InputError(
             "files can be trained on only with a starting model's vocabulary. Make shards, and name them with --data:\n"
@@ -195,4 +200,4 @@ def open_data(
             shards.require_vocabulary(base.vocabulary, recipe.train.start)
         shards.require_vocabulary(first.vocabulary, first.path)
     settings = DataSettings(mix=absolute) if recipe.data.mix else DataSettings(path=next(iter(absolute)))
-    return TrainingData(settings, opened)
+    return TrainingData(settings, opened, recipe.train.share_prefixes)

@@ -8,17 +8,18 @@ from typing import NamedTuple
 from msgspec.structs import replace as changed
 
 from gabctl.data.batches.feed import Feed
+from gabctl.data.shards.plan import ShowProgress, no_progress
 from gabctl.errors import InputError
 from gabctl.formats import Provenance, StoredModel, find_model, fingerprint, read_model
 from gabctl.model import GAB_1B, ModelConfig
-from gabctl.runs.folder import Identity, Kind
-from gabctl.train.datasets import Sharding, TrainingData, open_data, repeats
-from gabctl.train.fitting import ONE_WORKER, Workers, fit
+from gabctl.runs.folder import Identity, Kind, Run
+from gabctl.train.datasets import TrainingData, open_data, repeats
+from gabctl.train.fit_to_memory import ONE_WORKER, Workers, fit
 from gabctl.train.parameters import Parameters, choose_parameters
 from gabctl.train.recipe import Recipe, built_in, defaults, find_recipe, overlay, parse_changes, read_tables, to_recipe
+from gabctl.train.recipe.model_table import inherited_config, model_table, new_config
 from gabctl.train.recipe.schema import Notes
-from gabctl.train.recipe.shape import inherited_config, model_table, new_config
-from gabctl.train.resuming import Record
+from gabctl.train.resuming import RunSpec
 from gabctl.train.schedule import Stage, stages
 
 _ASSUMED_TOKENS = 1_000_000
@@ -43,8 +44,8 @@ class Job:
         return self.parameters.model.config
 
     @property
-    def record(self) -> Record:
-        return Record(self.recipe, self.identity)
+    def spec(self) -> RunSpec:
+        return RunSpec(self.recipe, self.identity)
 
     @property
     def stages(self) -> list[Stage]:
@@ -53,15 +54,17 @@ class Job:
 
 def resolve(
     request: Request,
-    earlier: Record | None = None,
+    earlier: RunSpec | None = None,
     workers: Workers = ONE_WORKER,
-    sharding: Sharding | None = None,
+    run: Run | None = None,
+    progress: ShowProgress = no_progress,
     *,
     dry: bool = False,
 ) -> Job:
-    """Work out all that the recipe leaves open. What an `earlier` sitting worked out stays as it was.
+    """Work out all that the recipe leaves to defaults. What the `earlier` run worked out stays as it was.
 
-    A `dry` job assumes whatever data or starting model is missing, and says so in its notes.
+    Data that comes as files is sharded into the `run`. A `dry` job assumes whatever data or starting model is missing,
+    and says so in its notes.
     """
     kind, file = request.kind, find_recipe(request.recipe)
     notes: Notes = []
@@ -69,13 +72,14 @@ def resolve(
     if not tables:
         raise InputError(f"{file} is empty, so it is no recipe. `gabctl recipe show mini` prints one to start from.")
     given = overlay(tables, changes)
-    open_keys = defaults.open_keys(given)
-    settled = overlay(given, earlier.kept(open_keys)) if earlier else given
-    recipe = defaults.with_keep_best(to_recipe(settled), kind, length_given="train.steps" not in open_keys)
+    defaulted = defaults.defaulted_keys(given)
+    settled = overlay(given, earlier.inherited(defaulted)) if earlier else given
+    recipe = defaults.with_keep_best(to_recipe(settled), kind, length_given="train.steps" not in defaulted)
 
-    tunes = kind == "finetune" or bool(recipe.lora.rank) or (file in built_in().values() and "model" not in tables)
-    recipe, base = _with_start(recipe, notes, needed=tunes, dry=dry)
-    data = open_data(kind, recipe, base, sharding or Sharding(), notes, optional=dry)
+    # The starting model and the data, which decide the shape.
+    needs_start = kind == "finetune" or recipe.lora.rank or (file in built_in().values() and "model" not in tables)
+    recipe, base = _with_start(recipe, notes, needed=bool(needs_start), dry=dry)
+    data = open_data(kind, recipe, base, notes, run, progress, optional=dry)
     if base:
         config = inherited_config(base.config, tables, changes, notes)
     else:
@@ -84,13 +88,14 @@ def resolve(
     shape = model_table(config, None if base else recipe.model)
     recipe = changed(recipe, model=shape, data=data.settings if data else recipe.data)
 
+    # Each of these defaults depends on those before it.
     by_passes = not given.get("train", {}).keys() & {"steps", "tokens"}
     recipe, feed = _with_length(recipe, kind, data, notes, by_passes=by_passes)
     recipe = fit(model, recipe, kind, feed.tokens if feed else _ASSUMED_TOKENS, workers, notes)
     recipe = defaults.with_learning_rate(defaults.with_routing(recipe, settled.get("routing", {})), kind)
 
     start = fingerprint(base) if base and not dry else ""
-    identity = Identity(kind, data.fingerprints if data else (), start, open_keys, data.key if data else "")
+    identity = Identity(kind, data.fingerprints if data else (), start, defaulted, data.key if data else "")
     return Job(recipe, choose_parameters(model, recipe, start), feed, identity, notes)
 
 
@@ -125,10 +130,9 @@ def _with_length(
 ) -> tuple[Recipe, Feed | None]:
     """The rows, the steps and the evaluations, and the data in such rows."""
     settings, context, feed = recipe.train, recipe.model.context, None
-    if data and kind == "finetune" and not settings.context_schedule:
-        row, settings = data.conversation_row(context), changed(settings, longest_row=settings.longest_row or context)
-    else:
-        row = defaults.text_row(recipe, data.tokens if data else _ASSUMED_TOKENS)
+    if data and kind == "finetune":
+        settings = defaults.with_conversation_rows(settings, data.profiles, context)
+    row = defaults.text_row(recipe, data.tokens if data else _ASSUMED_TOKENS)
     settings = defaults.with_contexts(settings, kind, context, row)
     if data:
         feed, settings = data.feed(settings, context, notes)

@@ -63,18 +63,18 @@ class Loop:
         with stop_on_signals() as stop, kept_awake():
             self.stop, progress, first = stop.is_set, self.progress, self.progress.step
             with self._saving_on_failure():
-                settled = self._settle()
-                while settled and progress.step < self.last_step and self._step():
-                    settled = self._settle()
+                measured = self._report()
+                while measured and progress.step < self.last_step and self._step():
+                    measured = self._report()
                     on_step(progress.metrics)
                     due = time.monotonic() - self._saved_at >= 60 * self.settings.checkpoint_minutes
                     if self.team.gather(due, "clock")[0] and not progress.skipped:
                         self._save()
-            return self._end(progress.step - first, settled)
+            return self._end(progress.step - first, measured)
 
-    def _end(self, steps_run: int, settled: bool) -> Outcome:
+    def _end(self, steps_run: int, measured: bool) -> Outcome:
         progress = self.progress
-        finished = settled and progress.step == self.settings.steps
+        finished = measured and progress.step == self.settings.steps
         if finished and (progress.skipped == progress.step or not math.isfinite(progress.val_loss or 0)):
             raise self._diverged("the loss is not finite at the end of the run")
         if self._unsaved and self.checkpoints:
@@ -84,7 +84,7 @@ class Loop:
         if finished and self.checkpoints:
             self.checkpoints.write_final_model(self.trainer.weights, progress)
             return finished_outcome(self.checkpoints.run, progress.step, steps_run)
-        interrupted = not settled or progress.step < self.last_step
+        interrupted = not measured or progress.step < self.last_step
         step, loss = progress.step, progress.metrics.get("loss")
         return Outcome(step, step, steps_run, progress.tokens, loss, progress.val_loss, finished, interrupted)
 
@@ -139,7 +139,7 @@ class Loop:
         self._unsaved = True
         return True
 
-    def _settle(self) -> bool:
+    def _report(self) -> bool:
         """Measure what is due after the latest step, and write its line. False if a stop cut the measuring short."""
         progress, settings = self.progress, self.settings
         if progress.step == 0:
@@ -148,12 +148,12 @@ class Loop:
             progress.metrics = {"step": 0, "tokens": 0, "loss": None, "lr": 0.0, "context": self.job.stages[0].context}
         progress.metrics.pop("model_step", None)  # from before the run was extended
         due = progress.step % settings.eval_every == 0 and "val_loss" not in progress.metrics
-        settled = self._evaluate() if due or progress.step == settings.steps else True
+        measured = self._evaluate() if due or progress.step == settings.steps else True
         if self.checkpoints:
             self.checkpoints.run.append_metrics(progress.metrics)
         if progress.skipped >= _MOST_SKIPPED_STEPS:
             raise self._diverged(f"{progress.skipped} steps in a row had a loss or gradient that is not finite")
-        return settled
+        return measured
 
     def _evaluate(self) -> bool:
         progress, settings, losses, shares = self.progress, self.settings, {}, []

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -16,16 +17,15 @@ from gabctl.runs.metrics import Metrics
 from gabctl.runs.writer import RunWriter
 from gabctl.train import budget
 from gabctl.train.checkpoints import Checkpoints, Progress
-from gabctl.train.datasets import Sharding
 from gabctl.train.distributed import launch
 from gabctl.train.distributed.team import Team
-from gabctl.train.fitting import Workers
+from gabctl.train.fit_to_memory import Workers
 from gabctl.train.job import Job, Request, resolve
 from gabctl.train.loop import Loop, Outcome, finished_outcome
 from gabctl.train.objectives import OBJECTIVES
 from gabctl.train.parameters import zeros
 from gabctl.train.recipe import parse_tables, to_recipe, to_toml
-from gabctl.train.resuming import Record
+from gabctl.train.resuming import RunSpec
 from gabctl.train.step import Trainer
 
 log = logging.getLogger(__name__)
@@ -77,61 +77,75 @@ def open_session(request: Request, sitting: Sitting) -> Iterator[Session]:
 
 
 def _lead(request: Request, sitting: Sitting, team: Team, stack: ExitStack) -> Session:
-    run, workers = RunWriter(sitting.folder), Workers(team.size * sitting.workers, sitting.workers)
+    run = RunWriter(sitting.folder)
     stack.enter_context(run.locked())
-    record = Record.of(run) if run.has_trained() and not sitting.restart else None
-    sharding = Sharding(run, sitting.progress)
-    job = resolve(request, record, workers, sharding)
-    if record and (refusal := _refusal(job, record, sitting)):
-        if not sitting.restart_if_changed:
-            raise InputError("\n".join(refusal))
-        log.info(refusal[0])
-        record, job = None, resolve(request, None, workers, sharding)
-    if job.recipe.train.start and Path(job.recipe.train.start).is_relative_to(run.folder.resolve()):
-        raise InputError(f"the starting model lies in {run.folder}, which this run would write to. Choose another -o.")
+    job, earlier = _resolve_for(run, request, sitting, Workers(team.size * sitting.workers, sitting.workers))
     steps = job.recipe.train.steps
-    if record and run.model.exists() and record.recipe.train.steps == steps:
+    if earlier and run.model.exists() and earlier.recipe.train.steps == steps:
         log.info(
             f"{run.folder} is finished, so there is nothing to train. To go on, raise its length and pass --extend."
         )
         _give_orders(team, job, None, steps)
         return Session(job, True, steps, steps, lambda _: finished_outcome(run, steps, 0))
 
-    if record:
+    if earlier:
         run.remove_partial_files()
-    held = run.bytes_held() if record else 0
     budget.require(
         budget.memory_shortfall(job.parameters, sitting.workers),
-        budget.disk_shortfall(job.parameters, run.folder, held),
+        budget.disk_shortfall(job.parameters, run.folder, run.bytes_held() if earlier else 0),
     )
-    _announce(job, workers.total)
+    _announce(job, team.size * sitting.workers)
     checkup.require_right_numbers(job.recipe.train.precision)
     if sitting.workers > 1:
         team = stack.enter_context(launch.local_team(sitting.workers, sitting.worker_arguments))
-    resumed = record is not None and bool(run.checkpoints() or run.model.exists())
+    resumed = earlier is not None and bool(run.checkpoints() or run.model.exists())
     log.info(f"{'Loading' if resumed else 'Setting up'} {job.parameters.count:,} parameters to train.")
     checkpoints = Checkpoints(run, job.parameters)
     weights, state, progress = checkpoints.restore() if resumed else (job.parameters.initial(), None, Progress())
     trainer = _trainer(job, team, weights, state)
 
-    if not record and run.has_trained():
+    # All that can be refused has been, so only now does the folder change.
+    if not earlier and run.has_trained():
         log.info(f"Moved the old run to {run.move_aside()}.")
     if run.model.exists():
         log.info(f"The model of the shorter run is now {run.reopen(progress.step)}.")
     run.begin(to_toml(job.recipe), job.identity, progress.step)
-    verb = f"Resuming {run.folder} after step {progress.step:,} of" if resumed else f"Training {run.folder} for"
-    where = f"the {ops.current_device().upper()}" + f" with {team.size} workers" * (team.size > 1)
-    log.info(f"{verb} {steps:,}{'' if resumed else ' steps'} on {where}.")
+    where = f"on the {ops.current_device().upper()}" + f" with {team.size} workers" * (team.size > 1)
+    if resumed:
+        log.info(f"Resuming {run.folder} after step {progress.step:,} of {steps:,} {where}.")
+    else:
+        log.info(f"Training {run.folder} for {steps:,} steps {where}.")
     last_step = min(steps, progress.step + (sitting.stop_after or steps))
     _give_orders(team, job, progress, last_step)
     return Session(job, True, progress.step, last_step, Loop(job, trainer, progress, last_step, checkpoints).train)
 
 
+def _resolve_for(run: RunWriter, request: Request, sitting: Sitting, workers: Workers) -> tuple[Job, RunSpec | None]:
+    """The job, and the earlier run in the folder if the job goes on from it."""
+    earlier = RunSpec.of(run) if run.has_trained() and not sitting.restart else None
+    resolved = partial(resolve, request, workers=workers, run=run, progress=sitting.progress)
+    try:
+        job = resolved(earlier)
+    except InputError:
+        if not earlier:
+            raise
+        job = resolved()  # the fault may lie in the old run's defaults, which suit another recipe or other data
+    if earlier and (refusal := earlier.refusal(job.spec, extend=sitting.extend)):
+        cause, advice = f"{run.folder} was started differently: {refusal[0]}.", refusal[1]
+        if not sitting.restart_if_changed:
+            raise InputError(f"{cause}\n{advice}, choose another -o, or pass --restart to move the old run aside.")
+        log.info(cause)
+        job, earlier = resolved(), None
+    if job.recipe.train.start and Path(job.recipe.train.start).is_relative_to(run.folder.resolve()):
+        raise InputError(f"the starting model lies in {run.folder}, which this run would write to. Choose another -o.")
+    return job, earlier
+
+
 def _follow(request: Request, team: Team) -> Session:
     orders = msgspec.json.decode(team.broadcast(b""), type=_Orders)
-    record = Record(to_recipe(parse_tables(orders.recipe, "the recipe of worker 0")), orders.identity)
-    job, progress, last_step = resolve(request, record, Workers(team.size)), orders.progress, orders.last_step
-    if changes := record.changes(job.record):
+    leader = RunSpec(to_recipe(parse_tables(orders.recipe, "the recipe of worker 0")), orders.identity)
+    job, progress, last_step = resolve(request, leader, Workers(team.size)), orders.progress, orders.last_step
+    if changes := leader.changes(job.spec):
         raise InputError(
             f"worker {team.rank} differs from worker 0: {'; '.join(changes.values())}. Give both the same."
         )
@@ -145,19 +159,6 @@ def _follow(request: Request, team: Team) -> Session:
 
 def _give_orders(team: Team, job: Job, progress: Progress | None, last_step: int) -> None:
     team.broadcast(msgspec.json.encode(_Orders(to_toml(job.recipe), job.identity, progress, last_step)))
-
-
-def _refusal(job: Job, record: Record, sitting: Sitting) -> tuple[str, str] | None:
-    """Why the job cannot go on from the recorded run, and what to do about it."""
-    changes = record.changes(job.record)
-    only_longer = list(changes) == ["train.steps"] and job.recipe.train.steps > record.recipe.train.steps
-    if not changes or (only_longer and sitting.extend):
-        return None
-    advice = "Pass --extend to go on to the new length" if only_longer else "Undo that"
-    return (
-        f"{sitting.folder} was started differently: {'; '.join(changes.values())}.",
-        f"{advice}, choose another -o, or pass --restart to move the old run aside.",
-    )
 
 
 def _announce(job: Job, workers: int) -> None:

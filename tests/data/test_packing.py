@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from gabctl.data.batches.feed import Dataset, Feed
-from gabctl.data.batches.packing import ChatBlocks, row_length
+from gabctl.data.batches.packing import ChatBlocks, Profile
 from tests.data.corpora import json_lines, shard
 
 CONTEXT = 131_072
@@ -16,6 +16,10 @@ def conversations(gabctl, sizes):
     """Conversations of about so many tokens."""
     records = ({"question": str(number), "answer": " the" * size} for number, size in enumerate(sizes))
     return shard(gabctl, "-", "--chat", "--val-fraction", 0, stdin=json_lines(records)).train
+
+
+def row_length(split, context):
+    return Profile.of(split, share_prefixes=False).row_length(context, 32_768)
 
 
 @pytest.mark.parametrize("size", [20, 64, 135, 700])

@@ -3,7 +3,7 @@ import pytest
 
 from gabctl import ops
 from gabctl.model import GAB_1B, ModelConfig, Transformer, count_parameters, initial_weights
-from gabctl.train import timing
+from gabctl.train import fit_to_time
 from gabctl.train.optimizers import make_optimizer
 from gabctl.train.parameters import zeros
 from gabctl.train.recipe import load_recipe, sizing
@@ -111,7 +111,7 @@ def test_a_new_recipe_is_commented_stops_at_four_passes_and_trains(gabctl, text,
 
 
 def test_a_time_is_filled_by_the_largest_model_that_gets_its_tokens(gabctl, monkeypatch):
-    monkeypatch.setattr(timing, "tokens_per_second", lambda job: 1e11 / count_parameters(job.config, active=True))
+    monkeypatch.setattr(fit_to_time, "tokens_per_second", lambda job: 1e11 / count_parameters(job.config, active=True))
     short, long = (gabctl("recipe", "new", "--time", time, "--json").json for time in ("10 min", "1h30m"))
     assert [made["recipe"]["model"]["dim"] for made in (short, long)] == [128, 256]
     assert [made["seconds"] for made in (short, long)] == pytest.approx([0.9 * 600, 0.9 * 5400], rel=0.01)
@@ -121,7 +121,7 @@ def test_a_time_is_filled_by_the_largest_model_that_gets_its_tokens(gabctl, monk
 
 
 def test_a_timed_recipe_trains(gabctl, text, monkeypatch):
-    monkeypatch.setattr(timing, "_TIMED_SECONDS", 0)
+    monkeypatch.setattr(fit_to_time, "_TIMED_SECONDS", 0)
     made = gabctl("recipe", "new", "--time", "1d", "--data", text, "-o", "mine.toml", "--json").json
     assert made["seconds"] > 0 and gabctl("pretrain", "mine.toml", "--json").json["tokens"] == made["tokens"]
 

@@ -34,7 +34,7 @@ def test_steps_are_sized_from_the_data(gabctl, base, chats, tmp_path):
         gabctl("finetune", "finetune", "--from", base, "--data", data, "--dry-run", "--json").json
         for data in (chats, many)
     )
-    assert (small["tokens_per_step"], large["tokens_per_step"]) == (512, 2048)
+    assert (small["tokens_per_step"], large["tokens_per_step"]) == (96, 2048)
     assert small["steps"] < large["steps"]
 
 

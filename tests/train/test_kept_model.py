@@ -93,5 +93,5 @@ def test_a_run_ends_with_the_best_model_that_it_saw_across_a_resume(gabctl, base
 
 
 def test_a_run_that_never_improves_keeps_its_start_and_says_so(gabctl, tune, base, tmp_path):
-    result = gabctl("finetune", "finetune", *tune, *sets(optimizer_lr=10), "-o", "run")
+    result = gabctl("finetune", "finetune", *tune, *sets(optimizer_lr=10, optimizer_final_lr_fraction=1), "-o", "run")
     assert "never lowered" in result.stderr and tensor_bytes(tmp_path / "run") == tensor_bytes(base)

@@ -226,6 +226,13 @@ def test_restart_if_changed_retrains_only_for_another_recipe_data_or_start(
     assert len(list(run.parent.glob("tiny.old-*"))) == 4
 
 
+def test_defaults_that_suited_the_old_run_do_not_stand_in_the_way_of_a_restart(gabctl, pretrain):
+    gabctl(*pretrain, *sets(train_steps=1))
+    line = *pretrain, *sets(train_steps=1, model_context=16)
+    assert "model.context was 32 and is now 16" in gabctl(*line, status=2).stderr
+    assert gabctl(*line, "--restart-if-changed", "--json").json["steps_run"] == 1
+
+
 def test_a_key_that_is_no_longer_given_is_a_change(gabctl, base, chats):
     line = "finetune", "finetune", "--from", base, "--data", chats, "--stop-after", 1
     gabctl(*line, *sets(optimizer_lr=0.05))

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from mlx._distributed_utils.common import Hostfile
 
 from gabctl.train.distributed.launch import free_addresses
 from tests.conftest import command, spawn
@@ -99,3 +100,10 @@ def test_a_worker_that_cannot_join_says_so(pretrain, tmp_path):
         [sys.executable, "-c", program, *pretrain], capture_output=True, env=environment, cwd=tmp_path
     )
     assert done.returncode == 1 and b"error: the other workers did not join within 1 s" in done.stderr
+
+
+def test_the_documented_hostfile_is_one_that_mlx_launch_reads(tmp_path):
+    page = Path(__file__).parents[2] / "docs/several-machines.md"
+    (tmp_path / "hosts.json").write_text(page.read_text().split("```json")[1].split("```")[0])
+    hosts = Hostfile.from_file(tmp_path / "hosts.json").hosts
+    assert [[device is None for device in host.rdma] for host in hosts] == [[True, False], [False, True]]

@@ -14,10 +14,10 @@ from gabctl.files import check_output, write_whole
 lazy from gabctl import ops
 lazy from gabctl.data import open_shards
 lazy from gabctl.model import count_parameters
-lazy from gabctl.train import timing
+lazy from gabctl.train import fit_to_time
 lazy from gabctl.train.datasets import DEFAULT_FOLDERS
 lazy from gabctl.train.recipe import sizing, to_recipe, to_toml
-lazy from gabctl.train.recipe.shape import ASSUMED_VOCAB
+lazy from gabctl.train.recipe.model_table import ASSUMED_VOCAB
 lazy from gabctl.train.recipe.sizing import Corpus
 
 _PART = r"(\d{1,15}(?:\.\d+)?(?:e\d{1,2})?|\.\d+)\s*([a-z]*)\s*"
@@ -78,7 +78,7 @@ def new(
         check_output(file, force=force)
     corpus, where = _corpus(data), ops.use_device(device).upper()
     if seconds:
-        plan = timing.for_time(seconds, parameters, corpus, dense=dense)
+        plan = fit_to_time.for_time(seconds, parameters, corpus, dense=dense)
     else:
         plan = sizing.for_size(parameters, corpus, dense=dense)
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from hashlib import blake2b
+from itertools import groupby
 from typing import NamedTuple, Protocol
 
 import mlx.core as mx
@@ -18,6 +19,7 @@ from gabctl.data.shards.folder import Split
 from gabctl.model import Batch
 
 _FEISTEL_ROUNDS = 6
+_FEWEST_LOGITS = 128
 
 
 def _hash(*numbers: int) -> int:
@@ -42,23 +44,37 @@ def evenly_spaced(count: int, most: int) -> list[int]:
 
 
 class Row(NamedTuple):
-    """A `Batch` in NumPy, for one row or many."""
+    """A `Batch` in NumPy, of one row."""
 
     ids: np.ndarray
     targets: np.ndarray
     starts: np.ndarray | None = None
     real: np.ndarray | None = None
+    shared: np.ndarray | None = None
+
+
+def _stacked(rows: Sequence[Row]) -> Batch:
+    ids, targets, starts, real, shared = (
+        None if column[0] is None else mx.array(np.stack(column)) for column in zip(*rows, strict=True)
+    )
+    assert ids is not None and targets is not None
+    scored = sum(int(np.count_nonzero(row.targets >= 0)) for row in rows)
+    # A GPU compiles the step again for each bound, so there are few.
+    most_scored = 0 if starts is None else min(1 << max(scored - 1, _FEWEST_LOGITS - 1).bit_length(), ids.size)
+    return Batch(ids, targets, starts, real, shared, most_scored)
 
 
 def micro_batches(rows: Sequence[Row], micro_tokens: int) -> list[Batch]:
     """Deal rows into batches of at most `micro_tokens`, or of one row. Neighbours, cut from one text, go apart."""
+
+    def shape(row: Row) -> tuple[int, bool]:
+        return len(row.ids), row.shared is None
+
     batches = []
-    for length in sorted({len(row.ids) for row in rows}):
-        alike = [row for row in rows if len(row.ids) == length]
+    for (length, _), group in groupby(sorted(rows, key=shape), shape):
+        alike = list(group)
         count = -(-len(alike) // max(1, micro_tokens // length))
-        for first in range(count):
-            columns = zip(*alike[first::count], strict=True)
-            batches.append(Batch(*(mx.array(np.stack(column)) for column in columns if column[0] is not None)))
+        batches += [_stacked(alike[first::count]) for first in range(count)]
     return batches
 
 

@@ -1,16 +1,19 @@
 """Whole conversations packed into rows, with no attention between them."""
 
 from bisect import bisect_left, insort
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from gabctl.data.batches.feed import Row, evenly_spaced
+from gabctl.data.batches.prefixes import Prefix, common_prefixes, match_prefixes
 from gabctl.data.shards.folder import Split
 
 _OPEN_ROWS = 64  # how many rows wait for a conversation that fits them; more saves little padding
 _LENGTH_STEP = 128  # a GPU's fused attention wants multiples of it
 _SAMPLED = 2048
-_LITTLE_PADDING = 0.1
+_LITTLE_WASTE = 0.1  # the share of a row that is padding or prefix
 
 
 def _fitting_length(scored: np.ndarray, most: int) -> int:
@@ -38,31 +41,59 @@ def _rounded_up(size: int, step: int) -> int:
     return -(-size // step) * step
 
 
-def row_length(split: Split, context: int) -> int:
-    """A short length of row, so that a small set still makes many steps, which most conversations fill well."""
-    lengths = split.lengths()
-    if not len(lengths):
-        return min(_LENGTH_STEP, context)
-    sizes = np.maximum(lengths[evenly_spaced(len(lengths), _SAMPLED)] - 1, 1)
-    shortest = _rounded_up(int(np.quantile(sizes, 0.95)), _LENGTH_STEP)
+class Profile(NamedTuple):
+    """What a sample of a split's conversations says about packing them."""
 
-    def padding(length: int) -> float:
-        fitting = sizes[sizes <= length]
-        return max(1 - fitting.sum() / (length * (_pack(fitting, length).max() + 1)), _LITTLE_PADDING)
+    prefixes: Sequence[Prefix]
+    shared: np.ndarray  # the positions that each sampled conversation's prefix takes
+    own: np.ndarray  # and those that it takes itself
+    tokens: int  # the whole split's own positions, estimated
 
-    step = _rounded_up(shortest // 8, _LENGTH_STEP)
-    return min(range(shortest, min(4 * shortest, context) + 1, step), key=padding, default=context)
+    @classmethod
+    def of(cls, split: Split, *, share_prefixes: bool) -> Profile:
+        sample = [split[index] for index in evenly_spaced(len(split), _SAMPLED)]
+        if not sample:
+            return cls([], np.zeros(1, int), np.ones(1, int), 0)
+        prefixes = common_prefixes(sample) if share_prefixes else []
+        numbers, lengths = match_prefixes(sample, prefixes)
+        shared = np.array([*map(len, prefixes), 0])[numbers]
+        own = np.maximum(lengths - shared - 1, 1)
+        return cls(prefixes, shared, own, int(own.mean() * len(split)))
+
+    def tokens_for(self, conversations: int) -> int:
+        """The length of a row that would hold so many."""
+        return int(self.shared.mean() + conversations * self.own.mean())
+
+    def row_length(self, context: int, step_tokens: int) -> int:
+        """The shortest that most conversations fill well, and no longer than a step, so that there are many steps."""
+        unit = _LENGTH_STEP if step_tokens > 2 * _LENGTH_STEP else _LENGTH_STEP // 2
+        shortest = _rounded_up(int(np.quantile(self.shared + self.own, 0.95)), unit)
+
+        def waste(length: int) -> float:
+            fits = self.shared + self.own <= length
+            rows = sum(
+                _pack(self.own[fits & (self.shared == size)], length - size).max() + 1
+                for size in set(self.shared[fits].tolist())
+            )
+            return max(1 - self.own[fits].sum() / (length * rows), _LITTLE_WASTE)
+
+        longest = min(4 * shortest, max(_rounded_up(step_tokens, unit), shortest), context)
+        return min(range(shortest, longest + 1, _rounded_up(shortest // 8, unit)), key=waste, default=context)
 
 
 class ChatBlocks:
     """Rows of `length` tokens. A conversation that is longer gets a longer row of its own, up to `context`.
 
-    One that is longer still is `cut` after the last reply that fits, or `skipped` if none does.
+    One that is longer still is `cut` after the last reply that fits, or `skipped` if none does. Conversations that open
+    with the same one of `prefixes` go into rows that hold it once, at their start.
     """
 
-    def __init__(self, split: Split, length: int, seed: int, context: int | None = None) -> None:
+    def __init__(
+        self, split: Split, length: int, seed: int, context: int | None = None, prefixes: Sequence[Prefix] = ()
+    ) -> None:
         self._split, self._length, self._context = split, length, context or length
-        self._lengths = lengths = split.lengths()
+        numbers, lengths = match_prefixes(split, prefixes) if prefixes else (np.full(len(split), -1), split.lengths())
+        self._prefixes, self._prefix_numbers, self._lengths = [*prefixes, ()], numbers, lengths
         # A conversation's last id is only a target, so it takes no position in the row.
         long = np.flatnonzero(lengths > self._context + 1)
         for index in long.tolist():
@@ -72,7 +103,11 @@ class ChatBlocks:
         self.longest = self._row_length(int(lengths.max(initial=1)) - 1)
 
         order = np.random.default_rng(seed).permutation(np.flatnonzero(lengths > 1))
-        rows = _pack(np.minimum(lengths[order] - 1, length), length)
+        rows = np.full(len(order), -1)
+        for number, prefix in enumerate([(), *prefixes], -1):
+            alike, room = numbers[order] == number, max(length - len(prefix), 1)
+            sizes = np.minimum(lengths[order[alike]] - len(prefix) - 1, room)
+            rows[alike] = rows.max(initial=-1) + 1 + _pack(sizes, room)
         self._members = order[np.argsort(rows, kind="stable")]
         self._bounds = np.concatenate([[0], np.cumsum(np.bincount(rows))])
         self.examples, self.count = len(order), len(self._bounds) - 1
@@ -92,14 +127,16 @@ class ChatBlocks:
     def block(self, index: int, key: int = 0) -> Row:
         members = self._members[self._bounds[index] : self._bounds[index + 1]].tolist()
         length = self._row_length(int(self._lengths[members[0]]) - 1)
-        ids, targets, starts = np.zeros((3, length), np.int32)
-        end = 0
+        prefix = self._prefixes[self._prefix_numbers[members[0]]]
+        ids, starts, shared = np.zeros((3, length), np.int32)
+        targets, end = np.full(length, -1, np.int32), len(prefix)
+        ids[:end] = prefix
         for member in members:
-            own, scored = (column[: self._lengths[member]] for column in self._read(member))
+            own, scored = (column[len(prefix) : self._lengths[member]] for column in self._read(member))
             start, end = end, end + len(own) - 1
             ids[start:end], targets[start:end], starts[start:end] = own[:-1], np.where(scored[1:], own[1:], -1), start
-        targets[end:], starts[end:] = -1, end
-        return Row(ids, targets, starts, np.arange(length) < end)
+        starts[end:], shared[len(prefix) : end] = end, len(prefix)
+        return Row(ids, targets, starts, np.arange(length) < end, shared if prefix else None)
 
     def sample(self, context: int, most_tokens: int) -> list[Row]:
         return [self.block(index) for index in evenly_spaced(self.count, max(1, most_tokens // self._length))]

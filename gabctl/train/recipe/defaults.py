@@ -1,13 +1,14 @@
-"""Working out the keys that a recipe leaves open."""
+"""Working out the keys that a recipe leaves to defaults."""
 
 import logging
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from itertools import pairwise
 
 from msgspec.structs import replace
 
 from gabctl import ops
+from gabctl.data.batches.packing import Profile
 from gabctl.errors import InputError
 from gabctl.formats.families import OPEN_FAMILIES
 from gabctl.runs.folder import Kind
@@ -18,15 +19,17 @@ from gabctl.train.schedule import steps_for
 # A run keeps what these became, so neither another machine nor a later release's defaults can stop it resuming.
 _LASTING_KEYS = (
     *("train.steps", "train.tokens_per_step", "train.micro_tokens", "train.context_schedule", "train.longest_row"),
-    *("train.eval_every", "train.keep_best", "data.val_fraction", "optimizer.lr"),
+    *("train.share_prefixes", "train.eval_every", "train.keep_best", "data.val_fraction", "optimizer.lr"),
     *("routing.capacity_factor", "routing.balance_loss", "routing.z_loss"),
-    *("lora.expert_rank", "lora.embedding", "lora.markers"),
+    *("lora.expert_rank", "lora.init_scale", "lora.embedding", "lora.markers"),
 )
 _MICRO_TOKENS = {"cpu": 2048, "gpu": 8192}
 _LONGEST_TEXT_ROW = 2048
+_FEWEST_CONVERSATIONS = 8  # in a step
+_ENOUGH_STEPS = 180
 
 
-def open_keys(given: Tables) -> tuple[str, ...]:
+def defaulted_keys(given: Tables) -> tuple[str, ...]:
     """The keys that will be worked out."""
     named = {f"{table}.{key}" for table in given for key in given[table]}
     if given.get("train", {}).keys() & LENGTH_KEYS:
@@ -55,9 +58,20 @@ def with_keep_best(recipe: Recipe, kind: Kind, *, length_given: bool) -> Recipe:
     )
 
 
-def _suited_step(data_tokens: int) -> int:
+def _suited_step(data_tokens: int, least: int = 512) -> int:
     """At least 128 steps a pass where the data allows it, and never more than Gab 1B's step."""
-    return min(max(1 << (data_tokens // 256).bit_length(), 512), 32_768)
+    return min(max(1 << (data_tokens // 256).bit_length(), least), 32_768)
+
+
+def with_conversation_rows(settings: TrainSettings, profiles: Sequence[Profile], context: int) -> TrainSettings:
+    """A step that holds a few conversations at least, in rows that they fill well. Longer ones get longer rows."""
+    least = max(profile.tokens_for(_FEWEST_CONVERSATIONS) for profile in profiles)
+    step = settings.tokens_per_step or _suited_step(sum(profile.tokens for profile in profiles), least)
+    if not settings.context_schedule:
+        row = max(profile.row_length(context, step) for profile in profiles)
+        settings = replace(settings, context_schedule=((0.0, row),), longest_row=settings.longest_row or context)
+    row = min(settings.longest_context, context)
+    return replace(settings, tokens_per_step=settings.tokens_per_step or max(round(step / row), 1) * row)
 
 
 def text_row(recipe: Recipe, data_tokens: int) -> int:
@@ -79,6 +93,13 @@ def with_contexts(settings: TrainSettings, kind: Kind, context: int, suited_row:
     return replace(settings, context_schedule=tuple((share, min(length, context)) for share, length in schedule))
 
 
+def _suited_passes(data_tokens: int, tokens_per_step: int) -> int:
+    """Few conversations are passed over more often, since the weights move only so far in a step."""
+    if data_tokens > 1e7:
+        return 1 if data_tokens > 1e8 else 2
+    return min(max(round(_ENOUGH_STEPS * tokens_per_step / data_tokens), 3), 6)
+
+
 def with_steps(settings: TrainSettings, kind: Kind, data_tokens: int, notes: Notes) -> TrainSettings:
     """The size of a step and the number of steps."""
     row = settings.longest_context
@@ -86,14 +107,14 @@ def with_steps(settings: TrainSettings, kind: Kind, data_tokens: int, notes: Not
     if settings.tokens_per_step not in (0, per_step):
         notes.append((logging.INFO, f"A step holds whole rows of {row:,} tokens, so it has {per_step:,} tokens."))
     settings = replace(settings, tokens_per_step=per_step)
-    epochs = settings.epochs or (1 if kind == "pretrain" or data_tokens > 1e8 else 2 if data_tokens > 1e7 else 3)
+    epochs = settings.epochs or (1 if kind == "pretrain" else _suited_passes(data_tokens, per_step))
     steps = settings.steps or steps_for(settings, settings.tokens or math.ceil(epochs * data_tokens))
     return replace(settings, steps=steps, tokens=0, epochs=0.0)
 
 
 def with_eval_every(settings: TrainSettings, held_out_tokens: int) -> TrainSettings:
     """Ten times in a run. A short one from a trained model measures less, or that would be much of its time."""
-    affordable = settings.steps * settings.tokens_per_step // (5 * held_out_tokens + 1) if settings.start else 10
+    affordable = settings.steps * settings.tokens_per_step // (10 * held_out_tokens + 1) if settings.start else 10
     every = min(-(-settings.steps // min(max(affordable, 3), 10)), 2000)
     return replace(settings, eval_every=settings.eval_every or every)
 
@@ -109,6 +130,8 @@ def with_adapters(recipe: Recipe, kind: Kind, rank: int) -> Recipe:
     A token passes through the adapters of all its experts, so many experts share the rank among them.
     """
     lora, is_open, choices = replace(recipe.lora, rank=rank), is_open_model(recipe), recipe.model.experts_per_token
+    if rank and not lora.init_scale:
+        lora = replace(lora, init_scale=2.0 if is_open else 1.0)
     if rank and lora.embedding is None:
         lora = replace(lora, embedding=not is_open)
     if rank and is_open and lora.markers is None:
@@ -130,11 +153,11 @@ def with_routing(recipe: Recipe, named: Collection[str]) -> Recipe:
 
 
 def with_learning_rate(recipe: Recipe, kind: Kind) -> Recipe:
-    """Narrow models bear larger learning rates, and adapters ten times that of all weights."""
+    """Narrow models bear larger learning rates, and adapters ten to fifteen times that of all weights."""
     narrowness = 768 / recipe.model.dim
     lr = min(6e-5 * narrowness ** (2 if narrowness > 1 else 0.75), 1e-3)
     if recipe.lora.rank:
-        lr = min(10 * lr, 3.2e-3)
+        lr = min((15 if is_open_model(recipe) else 10) * lr, 3.2e-3)
     elif kind == "pretrain" and not is_open_model(recipe):
         lr = 3e-4
     return replace(recipe, optimizer=replace(recipe.optimizer, lr=recipe.optimizer.lr or float(f"{lr:.2g}")))

@@ -88,8 +88,8 @@ class TrainSettings(Table, frozen=True):
     start: Annotated[str, about("the model to start from, as with --from")] = field(default="", name="from")
     steps: Annotated[Count, about("the run's length; or give tokens or epochs")] = 0
     tokens: Annotated[Count, about("the run's length in tokens")] = 0
-    epochs: Annotated[Positive, about("the run's length in passes; default: 1, or 1 to 3 for fine-tuning")] = 0.0
-    tokens_per_step: Annotated[Size, about("tokens in one update; default: 512 to 32,768 by the amount of data")] = 0
+    epochs: Annotated[Positive, about("the run's length in passes; default: 1, or 1 to 6 for fine-tuning")] = 0.0
+    tokens_per_step: Annotated[Size, about("tokens in one update; default: by the amount of data, up to 32,768")] = 0
     micro_tokens: Annotated[Size, about("tokens in a forward pass; default: 2,048 (GPU 8,192), halved to fit")] = 0
     context_schedule: Annotated[
         tuple[tuple[Share, Size], ...], about("[share of the steps done, context] pairs; default: by model and data")
@@ -98,6 +98,7 @@ class TrainSettings(Table, frozen=True):
         Size,
         about("limit on a long conversation's own row; default: as needed, or context_schedule's if given"),
     ] = 0
+    share_prefixes: Annotated[bool, about("compute a row's common opening, such as a system message, once")] = True
     precision: Annotated[Literal["bf16", "f32"], about('"bf16" or "f32" products; weights stay float32')] = "bf16"
     init: Annotated[Literal["published", "identity"], about('"published", or "identity": blocks add 0')] = "published"
     seed: Annotated[int, Meta(ge=0, le=2**63 - 1), about("for initial weights, the data's order and dropout")] = 0
@@ -151,8 +152,8 @@ class LoraSettings(Table, frozen=True):
         int, Meta(ge=1, le=4096), about("rank for each expert; default: rank, or less for an open model's many experts")
     ] = 0
     init_scale: Annotated[
-        Positive, about("size of the random factor at the start; above 1 the other learns faster, as in LoRA+")
-    ] = 1.0
+        Positive, about("how large the random factor starts, over PEFT's; default: 2 for the open families, else 1")
+    ] = 0.0
     embedding: Annotated[bool | None, about("train the whole embedding too; default: for Gab and WikiGPT")] = None
     markers: Annotated[bool | None, about("train the chat markers' rows of it; default: for the open families")] = None
 

@@ -45,6 +45,7 @@ _OTHER_NAMES = {
     "routing.balance_loss": "router_aux_loss_coef aux_loss load_balancing_loss",
     "routing.z_loss": "router_z_loss_coef",
     "lora.rank": "r lora_r lora_rank",
+    "lora.init_scale": "alpha lora_alpha scale",
     "lora.embedding": "modules_to_save",
 }
 _KEY_BY_NAME = {name: key for key, names in _OTHER_NAMES.items() for name in names.split()} | {

@@ -4,7 +4,6 @@ import logging
 import math
 import tempfile
 import time
-from itertools import count
 from pathlib import Path
 
 import mlx.core as mx
@@ -43,12 +42,11 @@ def tokens_per_second(job: Job) -> float:
     trainer, lr = Trainer(job.config, job.parameters.initial(), job.recipe), job.recipe.optimizer.lr / 100
     for _ in range(job.recipe.optimizer.experts_every):  # until every kernel is compiled
         trainer.step(batches[:1], lr)
-    began = time.monotonic()
-    for steps in count(1):
+    began, steps = time.monotonic(), 0
+    while not steps or (took := time.monotonic() - began) < _TIMED_SECONDS:
         trainer.step(batches, lr)
-        if (took := time.monotonic() - began) >= _TIMED_SECONDS:
-            return steps * stage.rows * stage.context / took
-    raise AssertionError("the clock stands still")
+        steps += 1
+    return steps * stage.rows * stage.context / took
 
 
 def _timed(plan: Plan, seconds: float, corpus: Corpus) -> Plan:
@@ -81,10 +79,7 @@ def for_time(seconds: float, parameters: float | None, corpus: Corpus, *, dense:
             if config.dim > plan.config.dim
         )
         fed = (other for other in wider if other.tokens >= suited_tokens(other.config))
-        if not (
-            fitting := next(
-                (other for other in fed if not budget.memory_shortfall(_job(other, corpus).parameters, 1)), None
-            )
-        ):
+        fitting = (other for other in fed if not budget.memory_shortfall(_job(other, corpus).parameters, 1))
+        if not (widest := next(fitting, None)):
             return plan
-        plan = _timed(fitting, seconds, corpus)
+        plan = _timed(widest, seconds, corpus)
