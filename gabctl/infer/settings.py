@@ -14,6 +14,8 @@ ROOMY_REPLY = 1024  # tokens: models with a long context are tuned to write long
 MOST_STOPS = 64
 LONGEST_STOP = 1000
 
+type OptionalConstraint = Constraint | None  # a dataclass reads its annotations, which would load llguidance
+
 RANGES = {
     "temperature": (0, 100),
     "top_k": (0, math.inf),
@@ -52,7 +54,7 @@ class Settings:
     stop: Sequence[str] = ()
     seed: int | None = None  # -1 is random too, as in llama.cpp
     speculate: bool = True
-    constraint: Constraint | None = None  # on the answer, after any trace
+    constraint: OptionalConstraint = None  # on the answer, after any trace
 
     def __post_init__(self) -> None:
         if isinstance(self.stop, str):
