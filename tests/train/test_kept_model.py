@@ -1,9 +1,23 @@
+from itertools import cycle
+
 import numpy as np
 import pytest
 
 from gabctl.infer.estimates import Ratio
 from gabctl.train.step import Trainer
-from tests.train.conftest import column, exchanges, metrics, saved_steps, sets, shard, tensor_bytes
+from tests.train.conftest import (
+    SUBJECTS,
+    THINGS,
+    VERBS,
+    column,
+    exchanges,
+    metrics,
+    saved_steps,
+    sets,
+    shard,
+    tensor_bytes,
+    write_records,
+)
 
 
 @pytest.fixture
@@ -64,6 +78,14 @@ def test_a_run_that_is_given_its_length_keeps_its_last_step(gabctl, tune, held_o
     held_out_losses(lambda updates: SPREAD + updates)
     result = gabctl("finetune", "finetune", *tune, *sets(**length), "-o", "run", "--json").json
     assert result["model_step"] == result["step"] and tensor_bytes(tmp_path / "run") == last_weights(tmp_path / "run")
+
+
+def test_a_faq_that_is_given_many_passes_is_learnt_by_heart(gabctl, base, tmp_path):
+    pairs = zip(SUBJECTS + VERBS, cycle(THINGS), strict=False)
+    faq = write_records(tmp_path / "faq.jsonl", ({"question": f"the {q}", "answer": a} for q, a in pairs))
+    gabctl("finetune", "--from", base, "--data", faq, *sets(train_epochs=150, optimizer_lr=0.01), "-o", "run")
+    score = gabctl("eval", "--answers", faq, "-m", "run", "--json").json
+    assert round(10 * score["exact_match"]) >= score["seen_in_training"] == 9
 
 
 def test_extending_a_run_gives_it_a_length(gabctl, tune, held_out_losses, tmp_path):

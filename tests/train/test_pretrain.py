@@ -118,3 +118,9 @@ def test_a_folder_that_holds_another_model_is_not_trained_into(gabctl, pretrain,
     for flags in [], ["--restart"]:
         assert "not a run" in gabctl(*pretrain, "-o", ".", *flags, status=2).stderr
     assert (tmp_path / "model.safetensors").read_text() == "mine"
+
+
+def test_a_run_folder_that_is_a_link_to_itself_is_refused(gabctl, pretrain, tmp_path):
+    (tmp_path / "loop").symlink_to("loop")
+    assert "link" in gabctl(*pretrain, "-o", "loop", status=2).stderr
+    assert "loop" in gabctl(*pretrain, "-o", "loop/run", status=None).stderr
