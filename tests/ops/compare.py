@@ -56,7 +56,7 @@ def differentiate(compute, tree, precision):
     return report | {name: gradient - 0.25 for name, gradient in gradients.items()}
 
 
-def assert_kernels_match(compute, tree, precision="f32", exactly=False):
+def assert_kernels_match(compute, tree, precision="f32", tolerance=None):
     """The kernels, in either precision, are held to the definition in float32."""
     with ops.use_definitions(False):
         actual = differentiate(compute, tree, precision)
@@ -67,5 +67,5 @@ def assert_kernels_match(compute, tree, precision="f32", exactly=False):
     finally:
         mx.enable_compile()
     for name in expected:
-        assert_close(actual[name], expected[name], 0 if exactly else TOLERANCE[precision], name)
+        assert_close(actual[name], expected[name], TOLERANCE[precision] if tolerance is None else tolerance, name)
     return actual

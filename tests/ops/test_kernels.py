@@ -30,7 +30,7 @@ def dropout(rate):
 def test_linear_is_exact_on_small_integers_in_any_shape(precision, tokens, inputs, outputs):
     random = np.random.default_rng(0)
     tree = {name: random.integers(-9, 9, (rows, inputs)).astype("f") for name, rows in (("x", tokens), ("w", outputs))}
-    assert_kernels_match(lambda w, p: [ops.linear(w["x"], w["w"], p)], tree, precision, exactly=True)
+    assert_kernels_match(lambda w, p: [ops.linear(w["x"], w["w"], p)], tree, precision, tolerance=0)
 
 
 def test_embedding_adds_the_gradients_of_repeated_ids():

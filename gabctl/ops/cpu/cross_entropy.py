@@ -5,7 +5,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from gabctl.ops.cpu.matmul.projection import Projection
+from gabctl.ops.cpu.matmul.projection import Operand, Projection
 from gabctl.ops.cpu.matmul.rows import gather
 from gabctl.ops.cpu.matmul.tile import choose_tile
 from gabctl.ops.cpu.runtime.autodiff import attach, checked_ids, memory_of, new_output, trace
@@ -61,20 +61,20 @@ def _score(
     """Put the log-probabilities in `out`. Given their gradient, add to the weight's and return the scored rows'."""
     scored, dim, vocab = np.flatnonzero(targets >= 0).astype(np.int32), x.shape[1], shape_of(weight)[0]
     size = ceil_div(len(scored), ceil_div(len(scored), _CHUNK)) if len(scored) else 1
-    dtype = choose_tile(precision, size).dtype
+    dtype = choose_tile(precision).dtype
     rows, logits, dscored = empty(size, dim, dtype), empty(size, vocab), empty(len(scored), dim)
     dlogits = logits if dtype == np.float32 or dout is None else empty(size, vocab, dtype)
     out[:] = 0
     for start in range(0, len(scored), size):
         tokens = scored[start : start + size]
         count = len(tokens)
-        output = Projection(gather(x, rows[:count], tokens), weight, out=logits[:count])
+        output = Projection(Operand(gather(x, rows[:count], tokens), precision), weight, out=logits[:count])
         _log_softmax(
             row_tasks(logits[:count]), logits=logits[:count], tokens=tokens, targets=targets, logprobs=out,
             dlogprobs=dout, dlogits=dlogits,
         )  # fmt: skip
         if dout is not None:
-            output.backward(dlogits[:count], dscored[start : start + count])
+            output.backward(Operand(dlogits[:count], precision), dscored[start : start + count])
     return dscored
 
 

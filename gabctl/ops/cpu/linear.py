@@ -8,9 +8,8 @@ import numpy as np
 
 from gabctl.ops.cpu.matmul.gemm import add_outer, multiply, one_group
 from gabctl.ops.cpu.matmul.matrix import Matrix, Trained, as_matrix
-from gabctl.ops.cpu.matmul.projection import Projection, operand
+from gabctl.ops.cpu.matmul.projection import Operand, Projection
 from gabctl.ops.cpu.matmul.rows import add_rows, gather
-from gabctl.ops.cpu.matmul.tile import choose_tile
 from gabctl.ops.cpu.runtime.autodiff import attach, checked_ids, memory_of, new_output
 from gabctl.ops.cpu.runtime.buffers import empty
 from gabctl.ops.cpu.runtime.program import program
@@ -37,7 +36,7 @@ def _look_up(table: Weight, index: np.ndarray, out: np.ndarray) -> Callable[[np.
 
     def backward(dy: np.ndarray) -> None:
         base_back(dy)
-        expand_back(Projection(dy, reduce).take())
+        expand_back(Projection(Operand(dy, "f32"), reduce).take())
         if isinstance(table.reduce, Trained):
             add_outer(coefficients, dy, group, table.reduce.gradient)
 
@@ -62,15 +61,13 @@ def embed(table: Weight, ids: mx.array) -> mx.array:
 
 
 def linear(x: mx.array, weight: Weight, precision: Precision) -> mx.array:
-    dtype = choose_tile(precision, x.shape[0]).dtype
-
     def forward(x: np.ndarray) -> Any:
         y, out = new_output(len(x), shape_of(weight)[0])
-        projection = Projection(operand(x, dtype), weight, out=out)
+        projection = Projection(Operand(x, precision), weight, out=out)
 
         def backward(dy: mx.array) -> Any:
             dx, into = new_output(*x.shape)
-            projection.backward(operand(memory_of(dy), dtype), into)
+            projection.backward(Operand(memory_of(dy), precision), into)
             return [dx]
 
         return [y], backward
@@ -83,9 +80,9 @@ def matmul(a: mx.array, b: mx.array, precision: Precision, *, flip_a: bool = Fal
     groups, height, width = left.shape
     rows, columns = width if flip_a else height, right.shape[1 if flip_b else 2]
     product, out = new_output(*a.shape[:-2], rows, columns)
-    dtype, offsets = choose_tile(precision, height).dtype, np.arange(groups + 1) * height
+    offsets = np.arange(groups + 1) * height
     with program():
-        x = operand(left.reshape(-1, width), dtype)
+        x = Operand(left.reshape(-1, width), precision).values
         if flip_a:
             out[...] = 0
             right = np.ascontiguousarray(right.swapaxes(1, 2)) if flip_b else right

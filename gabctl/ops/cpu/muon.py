@@ -103,6 +103,6 @@ def muon(weights: Tree, gradients: Tree, momenta: Tree, step: MuonStep) -> tuple
             direction = empty_like(weight, np.float32)
             with program():
                 _take_gradient(gradient, momentum, step, direction)
-                _orthogonalize(direction, len(weight) // rows, choose_tile(step.precision, rows).dtype)
+                _orthogonalize(direction, len(weight) // rows, choose_tile(step.precision).dtype)
                 _move(row_tasks(weight), weight=weight, direction=direction, decay=step.decay, size=size)
     return weights, gradients, momenta

@@ -15,7 +15,7 @@ from gabctl.ops.cpu.attention.packed_rows import packed_rows
 from gabctl.ops.cpu.attention.products import routines_for
 from gabctl.ops.cpu.attention.recording import RecordedContinuations
 from gabctl.ops.cpu.attention.rope import rope_table, rotate_and_store
-from gabctl.ops.cpu.matmul.projection import Output, Projection, operand
+from gabctl.ops.cpu.matmul.projection import Operand, Output, Projection
 from gabctl.ops.cpu.matmul.rows import mask_of
 from gabctl.ops.cpu.matmul.tile import choose_tile
 from gabctl.ops.cpu.norm import Norm
@@ -28,7 +28,7 @@ from gabctl.ops.weights import Precision, dtype_of, shape_of
 class _Input:
     """The queries, keys or values of all heads before RoPE: a projection, then any bias and any norm."""
 
-    def __init__(self, x: np.ndarray, weights: AttentionWeights, index: int) -> None:
+    def __init__(self, x: Operand, weights: AttentionWeights, index: int) -> None:
         weight = (weights.query, weights.key, weights.value)[index]
         bias = weights.qkv_biases and weights.qkv_biases[index]
         self.projection, self.norm = Projection(x, weight, bias=bias, wait=index == 0), None
@@ -41,9 +41,9 @@ class _Input:
     def take(self) -> np.ndarray:
         return self.__dict__.pop("values")
 
-    def backward(self, gradient: np.ndarray, dx: np.ndarray, *, add: bool) -> None:
+    def backward(self, gradient: Operand, dx: np.ndarray, *, add: bool) -> None:
         if self.norm:
-            self.norm.backward(gradient, gradient)
+            self.norm.backward(gradient.values, gradient.values)
         self.projection.backward(gradient, dx, add=add)
 
 
@@ -57,7 +57,7 @@ def attention(
     residual: mx.array,
     dropout: Dropout | None = None,
 ) -> mx.array:
-    (tokens, dim), head_dim, tile = x.shape, weights.head_dim, choose_tile(precision, len(x))
+    (tokens, dim), head_dim, tile = x.shape, weights.head_dim, choose_tile(precision)
     heads, kv_heads = (shape_of(weight)[0] // head_dim for weight in (weights.query, weights.key))
     packed, mask = packed_rows(sequences), mask_of(None)
     if isinstance(sequences, Rows):
@@ -71,8 +71,8 @@ def attention(
 
     def forward(x: np.ndarray, residual: np.ndarray) -> Any:
         y, out = new_output(tokens, dim)
-        x = operand(x, tile.dtype)
-        inputs = [_Input(x, weights, index) for index in range(3)]
+        operand = Operand(x, precision)
+        inputs = [_Input(operand, weights, index) for index in range(3)]
         q, k, v = (side.take() for side in inputs)
         queries, mixed = (empty_like(q, tile.dtype) for _ in range(2))
         splits = 1 if decoding() else ceil_div(4 * threads.count(), count)
@@ -84,7 +84,8 @@ def attention(
             both_ways |= {"routines": routines_for(tile, dtype_of(kv.element)), "packed": packed, "mask": mask}
             both_ways["log_sums"] = np.empty(tokens * heads, np.float32) if training() else None
             attend(count * heads, **both_ways, scratch=attend_scratch(length, head_dim))
-        output = Output(mixed, weights.output, weights.output_bias, dropout and dropout.at(1), residual, out)
+        last = Operand(mixed, precision)
+        output = Output(last, weights.output, weights.output_bias, dropout and dropout.at(1), residual, out)
 
         def backward(dy: mx.array) -> Any:
             if not isinstance(sequences, Rows):
@@ -96,7 +97,7 @@ def attention(
                 gradients=gradients, scratch=attend_back_scratch(length, head_dim),
             )  # fmt: skip
             for index, (side, gradient) in enumerate(zip(inputs, gradients, strict=True)):
-                side.backward(gradient, into, add=index > 0)
+                side.backward(Operand(gradient, precision), into, add=index > 0)
             return dx, dy
 
         return [y], backward

@@ -6,7 +6,7 @@ import numpy as np
 
 from gabctl.ops.arguments import FeedForwardWeights
 from gabctl.ops.cpu.matmul.matrix import Trained, as_vector
-from gabctl.ops.cpu.matmul.projection import Projection
+from gabctl.ops.cpu.matmul.projection import Operand, Projection
 from gabctl.ops.cpu.matmul.rows import add_rows
 from gabctl.ops.cpu.runtime.autodiff import training
 from gabctl.ops.cpu.runtime.buffers import empty_like
@@ -57,29 +57,29 @@ def _multiply_in_place(task: Task, out: FloatArray, factors: F32Array) -> None:
 class Hidden:
     """The activated hidden layer of x's experts, in x's precision."""
 
-    def __init__(self, x: np.ndarray, weights: FeedForwardWeights, offsets: np.ndarray) -> None:
-        self.offsets, self.bias = offsets, weights.bias
+    def __init__(self, x: Operand, weights: FeedForwardWeights, offsets: np.ndarray) -> None:
+        self.offsets, self.bias, self.precision = offsets, weights.bias, x.precision
         self.inputs = [Projection(x, weights.up, offsets)]
         up, gate = self.inputs[0].take(), None
         if weights.gate is not None:
             self.inputs.append(Projection(x, weights.gate, offsets, wait=False))
             gate = self.inputs[1].take()
-        self.values = empty_like(up, x.dtype)
-        self.slopes = [empty_like(up, x.dtype) for _ in self.inputs if training()]
+        self.values = empty_like(up, x.values.dtype)
+        self.slopes = [empty_like(up, x.values.dtype) for _ in self.inputs if training()]
         up_slope, gate_slope, *_ = [*self.slopes, None, None]
         _activate(
             row_tasks(up), up=up, gate=gate, bias=as_vector(self.bias), offsets=offsets, groups=len(offsets) - 1,
             out=self.values, up_slope=up_slope, gate_slope=gate_slope,
         )  # fmt: skip
 
-    def replace_input(self, x: np.ndarray) -> None:
+    def keep_input(self, x: np.ndarray | None) -> None:
         for projection in self.inputs:
-            projection.replace_input(x)
+            projection.keep_input(x)
 
     def backward(self, dvalues: np.ndarray, dx: np.ndarray) -> np.ndarray:
         for index, (projection, slope) in enumerate(zip(self.inputs, self.slopes, strict=True)):
             _multiply_in_place(row_tasks(slope), out=slope, factors=dvalues)
             if index == 0 and isinstance(self.bias, Trained):
                 add_rows(slope, self.offsets, self.bias.gradient)
-            projection.backward(slope, dx, add=index > 0)
+            projection.backward(Operand(slope, self.precision), dx, add=index > 0)
         return dx

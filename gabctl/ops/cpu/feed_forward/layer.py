@@ -10,14 +10,12 @@ from gabctl.ops.cpu.feed_forward.activation import Hidden
 from gabctl.ops.cpu.feed_forward.router import Router
 from gabctl.ops.cpu.matmul.gemm import one_group
 from gabctl.ops.cpu.matmul.matrix import Trained
-from gabctl.ops.cpu.matmul.projection import Output, Projection, operand
+from gabctl.ops.cpu.matmul.projection import Operand, Output, Projection
 from gabctl.ops.cpu.matmul.rows import gather
 from gabctl.ops.cpu.matmul.tile import choose_tile
 from gabctl.ops.cpu.runtime.autodiff import attach, memory_of, new_output
 from gabctl.ops.cpu.runtime.buffers import empty
-from gabctl.ops.weights import Precision, Weight, shape_of
-
-_NOT_KEPT = np.empty((0, 0), np.float32)
+from gabctl.ops.weights import Precision, Weight
 
 
 def feed_forward(
@@ -32,8 +30,8 @@ def feed_forward(
 
     def forward(x: np.ndarray, residual: np.ndarray) -> Any:
         y, out = new_output(tokens, dim)
-        hidden = Hidden(operand(x, choose_tile(precision, tokens).dtype), weights, one_group(tokens))
-        output = Output(hidden.values, weights.down, None, dropout, residual, out)
+        hidden = Hidden(Operand(x, precision), weights, one_group(tokens))
+        output = Output(Operand(hidden.values, precision), weights.down, None, dropout, residual, out)
 
         def backward(dy: mx.array) -> Any:
             dx, into = new_output(tokens, dim)
@@ -57,37 +55,37 @@ def mixture(
     normalize: bool = True,
 ) -> tuple[mx.array, RoutingStats | None]:
     tokens, dim = x.shape
-    dtype = choose_tile(precision, tokens * choices, shape_of(router)[0]).dtype
     # With frozen experts, as under LoRA, activations are what fills the memory. So their inputs and outputs, which
     # are two thirds of it, are not kept for the backward pass.
     frozen = not isinstance(weights.down, Trained)
 
     def forward(x: np.ndarray, residual: np.ndarray) -> Any:
         y, out = new_output(tokens, dim)
-        scores = Projection(x, router)
+        scores = Projection(Operand(x, "f32"), router)
         routes = Router(scores.take(), choices, normalize, routing)
 
-        def sort(rows: np.ndarray, factors: np.ndarray | None = None) -> np.ndarray:
-            return gather(rows, empty(tokens * choices, dim, dtype), routes.row_tokens, factors)
+        def sort(rows: np.ndarray, factors: np.ndarray | None = None) -> Operand:
+            sorted_rows = empty(tokens * choices, dim, choose_tile(precision).dtype)
+            return Operand(gather(rows, sorted_rows, routes.row_tokens, factors), precision)
 
         hidden = Hidden(sort(x), weights, routes.offsets)
-        down = Projection(hidden.values, weights.down, routes.offsets)
-        outputs = down.take()
+        down = Projection(Operand(hidden.values, precision), weights.down, routes.offsets)
+        outputs: Any = down.take()
         routes.combine(outputs, residual, out, weighted=True)
         if frozen:
-            outputs = _NOT_KEPT
-            hidden.replace_input(_NOT_KEPT)
+            outputs = None
+            hidden.keep_input(None)
 
         def backward(cotangent: mx.array, *dstats: mx.array) -> Any:
             dx, into = new_output(tokens, dim)
             dy = memory_of(cotangent)
             dhidden = down.backward(sort(dy, routes.row_shares))
             if frozen:
-                hidden.replace_input(sort(x))
+                hidden.keep_input(sort(x).values)
                 dshares = routes.share_gradients(hidden.values, dhidden, is_sorted=True)
             else:
                 dshares = routes.share_gradients(outputs, dy, is_sorted=False)
-            scores.backward(routes.backward(dshares, *map(float, dstats[:2])), into)
+            scores.backward(Operand(routes.backward(dshares, *map(float, dstats[:2])), "f32"), into)
             dsorted = empty(tokens * choices, dim) if frozen else outputs  # whose memory is free by now
             routes.combine(hidden.backward(dhidden, dsorted), into, into, weighted=False)
             return dx, cotangent

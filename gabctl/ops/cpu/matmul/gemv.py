@@ -58,6 +58,21 @@ def _put(out: F32, addend: F32, index: int, apart: int, near: float, far: float)
         out[index + apart] = addend[index + apart] + far if addend else far
 
 
+@jit.inlined
+def busy_group(task: Task, offsets: I64, groups: int, splits: int, outputs: int, step: int) -> tuple[int, int, int]:
+    """A task's group and its range of outputs, in whole steps. It may be empty.
+
+    Each group that has rows takes `splits` tasks. Which groups do, only the router knows.
+    """
+    wanted, split = divmod(task.number, splits)
+    steps = ceil_div(outputs, step)
+    for group in range(groups):
+        wanted -= offsets[group + 1] > offsets[group]
+        if wanted < 0:
+            return group, steps * split // splits * step, min(steps * (split + 1) // splits * step, outputs)
+    return 0, 0, 0
+
+
 @cache
 def _kernel(kind: str, transposed: bool) -> Kernel:
     group_bytes = GROUP * BITS[kind] // 8
@@ -65,17 +80,10 @@ def _kernel(kind: str, transposed: bool) -> Kernel:
     def gemv(
         task: Task, x: F32Array, b: MatrixTable, offsets: I64, groups: int, out: F32Array, addend: F32, splits: int
     ) -> None:
-        # Tasks are counted over the groups that have rows, which only the router knows.
-        wanted, split = divmod(task.number, splits)
-        for group in range(groups):
-            wanted -= offsets[group + 1] > offsets[group]
-            if wanted < 0:
-                break
-        if wanted >= 0:
+        group, first, last = busy_group(task, offsets, groups, splits, out.columns, LANES)
+        if first >= last:
             return
         source, top, bottom = source_at(b, group), offsets[group], offsets[group + 1]
-        vectors = ceil_div(out.columns, LANES)
-        first, last = vectors * split // splits * LANES, min(vectors * (split + 1) // splits * LANES, out.columns)
 
         if not transposed:  # each input adds its row of weights to the outputs
             for row in range(top, bottom):
@@ -96,11 +104,6 @@ def _kernel(kind: str, transposed: bool) -> Kernel:
             prefetch(source.values + (first + half) * b.row_bytes + line, 3)
         for output in range(first, first + half):
             both = output, min(output + half, last - 1)
-            if group_bytes <= GROUP:  # quantised: the scales and the biases are further streams
-                for one in both:
-                    for line in range(0, 2 * b.row_bytes // group_bytes, LINE):
-                        prefetch(source.scales + 2 * (one * b.row_bytes + 2 * _LEAD) // group_bytes + line, 3)
-                        prefetch(source.biases + 2 * (one * b.row_bytes + 2 * _LEAD) // group_bytes + line, 3)
             # Rows go in twos, which share the work of restoring a weight: it takes nearly as long as reading it.
             for row in range(top, bottom, 2):
                 index, apart = row * out.stride + output, half if output + half < last else 0

@@ -11,14 +11,10 @@ from gabctl.ops.cpu.simd.vector import fma, widen
 from gabctl.ops.weights import BITS, GROUP
 
 
-def _bytes_at(code: Code, address: Any, offset: Any) -> Any:
-    return code.at(code.inttoptr(address, ir.IntType(8).as_pointer()), offset)
-
-
 def emit_raw(code: Code, bits: int, lanes: int, source: Any, row: Any, column: Any, end: Any) -> Any:
     """`lanes` values of `bits` each, as integers."""
     offset = code.add(code.mul(row, source.row_bytes), code.mul(column, INT64(bits // 8)))
-    pointer, vector = _bytes_at(code, source.values, offset), ir.VectorType(ir.IntType(bits), lanes)
+    pointer, vector = code.bytes_at(source.values, offset), ir.VectorType(ir.IntType(bits), lanes)
     return code.get(pointer, vector) if end is None else code.get_some(pointer, vector, code.sub(end, column))
 
 
@@ -29,7 +25,7 @@ def _codes(code: Code, bits: int, source: Any, row: Any, column: Any) -> Any:
     words = ir.VectorType(INT32, LANES // each)(None)
     for index in range(LANES // each):
         bit = code.mul(code.add(column, INT64(index * each)), INT64(bits))
-        pointer = _bytes_at(code, source.values, code.add(code.mul(row, source.row_bytes), code.lshr(bit, INT64(3))))
+        pointer = code.bytes_at(source.values, code.add(code.mul(row, source.row_bytes), code.lshr(bit, INT64(3))))
         word = code.zext(code.get(pointer, ir.IntType(-(-each * bits // 8) * 8)), INT32)
         words = code.insert_element(words, code.lshr(word, code.trunc(code.and_(bit, INT64(7)), INT32)), INT32(index))
     words = code.shuffle(words, words, [lane // each for lane in range(LANES)])
@@ -41,7 +37,7 @@ def _dequantized(code: Code, bits: int, source: Any, row: Any, column: Any) -> A
     offset = code.mul(code.add(code.mul(row, groups), code.udiv(column, INT64(GROUP))), INT64(2))
     # Filling both halves of every lane lets the load do the broadcast.
     doubled = (
-        code.splat(code.get(_bytes_at(code, side, offset), INT16), 2 * LANES) for side in (source.scales, source.biases)
+        code.splat(code.get(code.bytes_at(side, offset), INT16), 2 * LANES) for side in (source.scales, source.biases)
     )
     scale, bias = (code.bitcast(code.shl(code.bitcast(halves, INTS), INTS(16)), FLOATS) for halves in doubled)
     return fma(code, code.sitofp(_codes(code, bits, source, row, column), FLOATS), scale, bias)

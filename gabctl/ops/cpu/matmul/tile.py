@@ -20,7 +20,6 @@ from gabctl.ops.weights import BF16, Precision
 ROWS, VECTORS = 6, REGISTERS // 8  # the sums nearly fill the register file
 COLUMNS = VECTORS * LANES
 STRIP = 3 * LANES  # rows in a strip of the left operand: whole vectors, and whole tiles
-FEW_ROWS = 3  # up to this many rows for each matrix, packing it for a tile costs more than it saves
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,9 +51,9 @@ TILES = {tile.name: tile for tile in (F32_TILE, BF16_TILE)}
 _BY_DTYPE = {tile.dtype: tile for tile in TILES.values()}
 
 
-def choose_tile(precision: Precision, rows: int, groups: int = 1) -> Tile:
-    """bf16 only where it is faster: on a processor with its instructions, and for more than a few rows."""
-    return BF16_TILE if precision == "bf16" and HAS_BF16 and rows > FEW_ROWS * groups and not decoding() else F32_TILE
+def choose_tile(precision: Precision) -> Tile:
+    """bf16 only where it is faster: on a processor with its instructions, and where memory does not set the speed."""
+    return BF16_TILE if precision == "bf16" and HAS_BF16 and not decoding() else F32_TILE
 
 
 def tile_of(operand: np.ndarray) -> Tile:

@@ -5,6 +5,7 @@ Numba's own loops vectorise elementwise work, but neither a register tile nor a 
 
 import operator
 from collections.abc import Callable
+from itertools import batched
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,9 +15,10 @@ from numba.core import cgutils
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin, models, register_model
 
-from gabctl.ops.cpu.simd.processor import LANES
+from gabctl.ops.cpu.simd.processor import AVX2, LANES
 
-FLOAT, INT16, INT32, INT64 = ir.FloatType(), ir.IntType(16), ir.IntType(32), ir.IntType(64)
+FLOAT = ir.FloatType()
+INT8, INT16, INT32, INT64 = map(ir.IntType, (8, 16, 32, 64))
 FLOATS, INTS = ir.VectorType(FLOAT, LANES), ir.VectorType(INT32, LANES)
 
 
@@ -63,6 +65,27 @@ class Code(ir.IRBuilder):
     def shuffle(self, first: Any, second: Any, lanes: list[int]) -> Any:
         return self.shuffle_vector(first, second, ir.VectorType(INT32, len(lanes))(lanes))
 
+    def concatenate(self, vectors: list[Any]) -> Any:
+        """Join a power of two of vectors, end to end."""
+        while len(vectors) > 1:
+            vectors = [self.shuffle(x, y, list(range(2 * x.type.count))) for x, y in batched(vectors, 2, strict=True)]
+        return vectors[0]
+
+    def smaller(self, x: Any, y: Any) -> Any:
+        return self.select(self.icmp_signed("<", x, y), x, y)
+
+    def larger(self, x: Any, y: Any) -> Any:
+        return self.select(self.icmp_signed(">", x, y), x, y)
+
+    def opaque(self, vector: Any) -> Any:
+        """The same vector, made here and now. LLVM would reorder integer sums and shuffles until registers spill."""
+        if not AVX2:
+            return vector
+        return self.asm(ir.FunctionType(vector.type, [vector.type]), "", "=v,0", [vector], side_effect=True)
+
+    def bytes_at(self, address: Any, offset: Any) -> Any:
+        return self.at(self.inttoptr(address, INT8.as_pointer()), offset)
+
     def at(self, pointer: Any, index: Any) -> Any:
         return self.gep(pointer, [INT64(index) if isinstance(index, int) else index])
 
@@ -103,9 +126,14 @@ class Code(ir.IRBuilder):
                 self.put_masked(pointer, value, self.below(count, value.type.count))
 
     def prefetch(self, target: Any, locality: int) -> None:
-        byte = ir.IntType(8).as_pointer()
+        byte = INT8.as_pointer()
         target = self.inttoptr(target, byte) if target.type == INT64 else self.bitcast(target, byte)
         self.llvm("llvm.prefetch.p0", ir.VoidType(), target, INT32(0), INT32(locality), INT32(1))
+
+    def prefetch_run(self, start: Any, stride: Any, first: Any, count: Any, locality: int = 2) -> None:
+        """Fetch `count` of the addresses that lie `stride` apart from `start`, beginning with number `first`."""
+        with cgutils.for_range(self, self.add(first, count), start=first) as loop:
+            self.prefetch(self.add(start, self.mul(loop.index, stride)), locality)
 
 
 def suffix(kind: Any) -> str:

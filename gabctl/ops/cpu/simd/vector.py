@@ -45,12 +45,16 @@ def _get(code: Code, pointer: Any, kind: Any, index: Any, end: Any) -> Any:
     return code.get(start, kind) if end is None else code.get_some(start, kind, code.sub(end, index))
 
 
-@primitive(VECTOR)
-def load(code: Code, pointer: Any, index: Any, end: Any = None) -> Any:
-    """From float32 or bf16. Lanes from `end` on are zero."""
+def emit_load(code: Code, pointer: Any, index: Any, end: Any) -> Any:
     if code.kinds[0].dtype == types.float32:
         return _get(code, pointer, FLOATS, index, end)
     return widen(code, _get(code, pointer, HALVES, index, end))
+
+
+@primitive(VECTOR)
+def load(code: Code, pointer: Any, index: Any, end: Any = None) -> Any:
+    """From float32 or bf16. Lanes from `end` on are zero."""
+    return emit_load(code, pointer, index, end)
 
 
 @primitive()
@@ -131,6 +135,20 @@ def swap_pairs(code: Code, value: Any) -> Any:
 
 def fma(code: Code, a: Any, b: Any, c: Any) -> Any:
     return _elementwise(code, "fmuladd", *(FLOATS(v) if isinstance(v, float) else v for v in (a, b, c)))
+
+
+def scale_and_inverse(code: Code, size: Any, largest: int) -> tuple[Any, Any]:
+    """For rounding values up to `size` to integers up to `largest`.
+
+    The size comes as a float's bits, among which NaN is the greatest, so a value that is not finite spoils the scale.
+    """
+    size = code.bitcast(code.larger(size, code.bitcast(FLOATS(2.0**-60), INTS)), FLOATS)
+    return code.fmul(size, FLOATS(1 / largest)), code.fdiv(FLOATS(float(largest)), size)
+
+
+def rounded_bits(code: Code, value: Any, factor: Any) -> Any:
+    """Lanes whose low 22 bits are the integer nearest to the product."""
+    return code.bitcast(fma(code, value, factor, _ROUNDER), INTS)
 
 
 def _polynomial(code: Code, x: Any, coefficients: list[float]) -> Any:

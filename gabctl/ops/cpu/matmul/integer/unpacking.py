@@ -1,0 +1,142 @@
+"""Turning stored weights into the tile's words, which have a lane for each output.
+
+Codes are read 16 bytes from each row at a time and transposed in registers. They come out in whichever order is
+cheapest, and the activations are put in the same one.
+"""
+
+from collections.abc import Iterator
+from functools import cache, reduce
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from gabctl.ops.cpu.matmul.integer.tile import BYTES, FROM_FLOATS, LARGEST_WEIGHT, per_word, zero_code
+from gabctl.ops.cpu.matmul.tile import COLUMNS
+from gabctl.ops.cpu.simd.codegen import FLOATS, INT16, INT32, INT64, INTS, Code, primitive
+from gabctl.ops.cpu.simd.processor import LANES
+from gabctl.ops.cpu.simd.vector import fma, rounded_bits, scale_and_inverse
+from gabctl.ops.weights import GROUP
+
+
+def _layout(bits: int) -> tuple[int, list[tuple[int, int]]]:
+    """A load is cut into eight runs of codes, 16 bits each. Returns the codes in a run, and the runs in each word.
+
+    With 5 or 6 bits a run starts inside a byte. Runs that are four apart start at the same bit, so they share a word.
+    """
+    pairs = [(word, word + 4) if bits in (5, 6) else (2 * word, 2 * word + 1) for word in range(4)]
+    return {4: 4, FROM_FLOATS: 1}.get(bits, 2), pairs
+
+
+def _picks(bits: int) -> list[range]:
+    """For each of the tile's words that a loaded word becomes, the codes that it takes from both runs."""
+    length, _ = _layout(bits)
+    words = 2 * length // per_word(bits)
+    return [range(word, length, words) for word in range(words)]
+
+
+@cache
+def code_order(bits: int) -> tuple[int, ...]:
+    """The order in which the tile meets the weights of a group."""
+    length, pairs = _layout(bits)
+    order = [run * length + index for pair in pairs for pick in _picks(bits) for run in pair for index in pick]
+    return tuple(first + index for first in range(0, GROUP, len(order)) for index in order)
+
+
+def row_offsets(code: Code, top: Any, count: Any, row_bytes: Any) -> list[Any]:
+    """Where LANES rows start. Those past `count` repeat the last one."""
+    last = code.sub(count, INT64(1))
+    return [code.mul(code.add(top, code.smaller(INT64(lane), last)), row_bytes) for lane in range(LANES)]
+
+
+def _load_transposed(code: Code, address: Any, rows: list[Any], octets: list[int]) -> list[Any]:
+    """Load 16 bytes from each row and rearrange them as `octets`. Vector i of the result has word i of every row."""
+    vectors = []
+    for first in range(4):
+        pieces = [code.get(code.bytes_at(address, row), ir.VectorType(INT32, 4)) for row in rows[first::4]]
+        vector = code.bitcast(code.concatenate(pieces), BYTES)
+        lanes = [start + octet for start in range(0, 4 * LANES, 16) for octet in octets]
+        vectors.append(code.opaque(code.bitcast(code.shuffle(vector, vector, lanes), INTS)))
+
+    def mix(x: Any, y: Any, pattern: list[int]) -> list[Any]:
+        """The same pattern in each 128 bits, for their low halves and their high ones, is one instruction each."""
+        lanes = ([start + half + lane for start in range(0, LANES, 4) for lane in pattern] for half in (0, 2))
+        return [code.opaque(code.shuffle(x, y, half)) for half in lanes]
+
+    upper, lower = (mix(*pair, [0, LANES, 1, LANES + 1]) for pair in (vectors[:2], vectors[2:]))
+    return [word for pair in zip(upper, lower, strict=True) for word in mix(*pair, [0, 1, LANES, LANES + 1])]
+
+
+def code_words(code: Code, bits: int, source: Any, rows: list[Any], group: Any) -> Iterator[Any]:
+    """One group of the rows at these offsets, as the tile's words."""
+    (length, pairs), size = _layout(bits), GROUP * bits // 8
+    for first in range(0, size, length * bits):
+        start = min(first, size - 16)  # so that no load leaves the group
+        octets = [first - start + run * length * bits // 8 + i for pair in pairs for run in pair for i in range(2)]
+        address = code.add(source.values, code.add(code.mul(group, INT64(size)), INT64(start)))
+        for word, (run, _) in zip(_load_transposed(code, address, rows, octets), pairs, strict=True):
+            for pick in _picks(bits):
+                parts = []
+                for byte, index in enumerate(pick):
+                    shift = run * length * bits % 8 + index * bits - 8 * byte
+                    moved = code.lshr(word, INTS(shift)) if shift >= 0 else code.shl(word, INTS(-shift))
+                    parts.append(code.and_(moved, INTS((2**bits - 1 << 8 * byte) * 0x10001)))
+                yield code.xor(reduce(code.or_, parts), INTS(zero_code(bits) * 0x01010101))
+
+
+@primitive()
+def unpack_codes(code: Code, _bits: Any, source: Any, top: Any, count: Any, groups: Any, panel: Any) -> None:
+    """Put LANES rows from `top` in LANES columns of a panel, `[depth in words][COLUMNS]`."""
+    bits, rows = code.kinds[0].literal_value, row_offsets(code, top, count, source.row_bytes)
+    with cgutils.for_range(code, groups) as loop:
+        out = code.at(panel, code.mul(loop.index, INT64(GROUP // per_word(bits) * COLUMNS)))
+        for index, word in enumerate(code_words(code, bits, source, rows, loop.index)):
+            code.put(code.at(out, index * COLUMNS), word)
+
+
+@primitive()
+def unpack_sides(code: Code, _bits: Any, source: Any, top: Any, count: Any, groups: Any, sides: Any) -> None:
+    """Put the scales and biases of LANES rows from `top` in LANES columns of `sides`, `[group][2][COLUMNS]`."""
+    bits = code.kinds[0].literal_value
+    rows = row_offsets(code, top, count, code.udiv(source.row_bytes, INT64(GROUP * bits // 16)))
+
+    def put(group: Any, *halves: Any) -> None:
+        scale, bias = (code.bitcast(code.and_(side, INTS(0xFFFF0000)), FLOATS) for side in halves)
+        out = code.at(sides, code.mul(group, INT64(2 * COLUMNS)))
+        code.put(out, scale)
+        code.put(code.at(out, COLUMNS), fma(code, scale, float(zero_code(bits)), bias) if zero_code(bits) else bias)
+
+    def addresses(group: Any) -> list[Any]:
+        return [code.add(side, code.add(group, group)) for side in (source.scales, source.biases)]
+
+    with code.if_else(code.icmp_signed(">=", groups, INT64(8)), likely=True) as (eight_at_a_time, one_at_a_time):
+        with eight_at_a_time, cgutils.for_range_slice(code, INT64(0), groups, INT64(8)) as (index, _):
+            first = code.smaller(index, code.sub(groups, INT64(8)))
+            loaded = (_load_transposed(code, address, rows, list(range(16))) for address in addresses(first))
+            for word, both in enumerate(zip(*loaded, strict=True)):
+                put(code.add(first, INT64(2 * word)), *(code.shl(side, INTS(16)) for side in both))
+                put(code.add(first, INT64(2 * word + 1)), *both)
+        with one_at_a_time, cgutils.for_range(code, groups) as loop:
+            one = ir.VectorType(INT16, 1)
+            halves = [[code.get(code.bytes_at(side, row), one) for row in rows] for side in addresses(loop.index)]
+            put(loop.index, *(code.shl(code.zext(code.concatenate(side), INTS), INTS(16)) for side in halves))
+
+
+@primitive()
+def round_weights(code: Code, floats: Any, panel: Any, scales: Any) -> None:
+    """Round one group in LANES columns of a float32 panel to 16-bit words, against a scale for each column."""
+    sizes = [cgutils.alloca_once_value(code, INTS(0)) for _ in range(2)]
+
+    def pair(word: Any) -> list[Any]:
+        first = code.at(floats, code.mul(word, INT64(2 * COLUMNS)))
+        return [code.get(code.at(first, offset), FLOATS) for offset in (0, COLUMNS)]
+
+    with cgutils.for_range(code, INT64(GROUP // 2)) as loop:
+        for size, value in zip(sizes, pair(loop.index), strict=True):
+            code.store(code.larger(code.load(size), code.and_(code.bitcast(value, INTS), INTS(0x7FFFFFFF))), size)
+    scale, inverse = scale_and_inverse(code, code.larger(*map(code.load, sizes)), LARGEST_WEIGHT)
+    code.put(scales, scale)
+    with cgutils.for_range(code, INT64(GROUP // 2)) as loop:
+        low, high = (rounded_bits(code, value, inverse) for value in pair(loop.index))
+        word = code.or_(code.and_(low, INTS(0xFFFF)), code.shl(high, INTS(16)))
+        code.put(code.at(panel, code.mul(loop.index, INT64(COLUMNS))), word)
