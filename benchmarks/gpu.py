@@ -24,7 +24,7 @@ def generating(config: ModelConfig, tokens: int, device: ops.Device) -> Measure:
     engine, prompts = Engine(model.transformer, model.vocabulary), random_ids(config, 1)
 
     def measure() -> float:
-        reply = Reply(model.vocabulary, next(prompts).tolist(), Settings(top_p=1, max_tokens=tokens))
+        reply = Reply(model.vocabulary, next(prompts).tolist(), Settings(speculate=False, top_p=1, max_tokens=tokens))
         took = seconds(lambda: list(engine.stream(reply)))
         return len(reply.tokens) / took
 

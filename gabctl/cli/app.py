@@ -142,6 +142,7 @@ def main() -> None:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     if sys.argv[1:2] == ["convert"]:  # a cancelled job must not leave gigabytes in a hidden file
         signal.signal(signal.SIGTERM, signal.default_int_handler)
+    gc.set_threshold(50_000)  # imports make many objects and little garbage
     status = run(sys.argv[1:])
     # After a closed pipe, Python's last flush would complain again.
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
