@@ -1,6 +1,7 @@
 """`gabctl convert`."""
 
 import shlex
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -8,21 +9,36 @@ import typer
 
 from gabctl.cli import output
 from gabctl.cli.options import DtypeOption, ForceFlag, JsonFlag, QuietFlag, ThreadsOption
-lazy from gabctl import formats
+from gabctl.cli.options.corpus import corpus_flags
+from gabctl.errors import InputError
+lazy from gabctl import formats, ops, quantize
+lazy from gabctl.data import Reading
 
 EXAMPLES = {
     "convert": "gabctl convert gab1b.weights model.safetensors\n"
-    "gabctl convert runs/chat chat-q8.safetensors --dtype q8\n"
+    "gabctl convert runs/chat chat-q4.safetensors --dtype q4\n"
     "gabctl convert runs/chat my-model --to ollama"
 }
 
 
+@corpus_flags
 def convert(
     source: Annotated[str, typer.Argument(metavar="SRC", help="A weights file, model folder, run or Hub name.")],
     destination: Annotated[
         Path, typer.Argument(metavar="DST", help="A .safetensors, .gguf or .weights file, or a folder with --to.")
     ],
     dtype: DtypeOption = None,
+    calibrate: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="DATA",
+            help="Files, folders or shards to calibrate q4 on. May be repeated. Default: the model's own samples.",
+        ),
+    ] = None,
+    chat: Annotated[bool, typer.Option("--chat", help="Read DATA as conversations.")] = False,
+    no_calibrate: Annotated[
+        bool, typer.Option("--no-calibrate", help="Round to q4 at once. It is smaller, and loses several times more.")
+    ] = False,
     to: Annotated[
         str | None,
         typer.Option("--to", metavar="PROGRAM", help="Write a folder for this program: transformers, ollama or mlx."),
@@ -41,6 +57,8 @@ def convert(
             "gets them. Default: found in SRC, and written before.",
         ),
     ] = None,
+    *,
+    reading: Reading,
     force: ForceFlag = False,
     as_json: JsonFlag = False,
     quiet: QuietFlag = False,
@@ -55,6 +73,17 @@ def convert(
         vocabulary=formats.find_vocabulary(vocabulary_file) if vocabulary_file else None,
         router=router,
     )
+    calibrator, reading = None, replace(reading, chat=chat)
+    if not calibrate and reading != Reading():
+        raise InputError("--chat and the flags for fields and folders say how to read DATA. Add --calibrate DATA.")
+    if not no_calibrate and target.calibrates(file, dtype):
+        ops.use_device("cpu")  # the rounding runs there anyway, and only there are results the same every time
+        documents = quantize.read_text(calibrate, reading, file) if calibrate else ()
+        calibrator = quantize.Calibrator(file.config, documents, output.progress)
+    elif calibrate:
+        raise InputError(
+            "--calibrate is for --dtype q4, from a model that is not q4 yet, without --no-calibrate. Leave it out."
+        )
     result = formats.convert(
         file,
         destination,
@@ -64,6 +93,7 @@ def convert(
         force=force,
         other_inputs=filter(None, [config, vocabulary_file]),
         progress=output.progress,
+        calibrator=calibrator,
     )
     size = result.weights.stat().st_size
     differences, commands = target.differences(file), list(map(shlex.join, target.commands(destination, file)))

@@ -97,7 +97,7 @@ def convert(
     remove_abandoned(files[0].parent)  # also if nothing turns out to need writing
     stored = replace(source.stored(), provenance=provenance_of(source))
     options, result_dtype = WriteOptions(dtype, router, progress), dtype or source.dtype
-    if not (target.bits and dtype == "q4" != source.dtype):
+    if not target.calibrates(source, dtype):
         calibrator = None
     if calibrator or result_dtype != "q4":
         stored = replace(stored, calibration=calibrator.checksum(stored) if calibrator else "")

@@ -1,5 +1,6 @@
 """A model that is ready to run."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,12 +10,14 @@ import numpy as np
 from gabctl import ops
 from gabctl.formats.adapters import adapted_weights
 from gabctl.formats.memory_maps import release
-from gabctl.formats.model_file import cast_releasing, expert_part
+from gabctl.formats.model_file import StoredModel, cast_releasing, expert_part
 from gabctl.formats.provenance import tuned_to_chat
 from gabctl.formats.reader import open_model_file, own_vocabulary
 from gabctl.formats.sources.model_name import find_model
 from gabctl.model import ModelConfig, Transformer, tensors
 from gabctl.tokenizer import Vocabulary
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -39,21 +42,29 @@ def _runnable(part: ops.Part, dtype: ops.Dtype | None) -> ops.Part:
     return part
 
 
+def placed_weights(stored: StoredModel, dtype: ops.Dtype | None) -> dict[str, ops.Weight]:
+    weights = dict(stored.weights)
+    for name, tensor in tensors(stored.config).items():
+        weight, wanted = weights[name], stored.cast_to(dtype) if tensor.is_matrix else None
+        if tensor.stacked and (wanted or isinstance(weight, tuple)):
+            weights[name] = tuple(_runnable(expert_part(weight, e), wanted) for e in range(stored.config.experts))
+        elif not isinstance(weight, tuple):
+            weights[name] = _runnable(weight, wanted)
+    return {name: ops.place(weight) for name, weight in weights.items()}
+
+
 def load_model(name: str | Path | None, dtype: ops.Dtype | None = None) -> LoadedModel:
     """A model ready to run on the current device, with its matrices in `dtype` or as they are stored."""
     path = find_model(name)
     file = open_model_file(path)
     vocabulary = own_vocabulary(file)
     stored, adapters = file.unmerged() if file.unmerged else (file.stored(), {})
-    weights = dict(stored.weights)
-    for key, tensor in tensors(file.config).items():
-        weight, wanted = weights[key], stored.cast_to(dtype) if tensor.is_matrix else None
-        if tensor.stacked and (wanted or isinstance(weight, tuple)):
-            weights[key] = tuple(_runnable(expert_part(weight, e), wanted) for e in range(file.config.experts))
-        elif not isinstance(weight, tuple):
-            weights[key] = _runnable(weight, wanted)
-    frozen = {key: ops.place(weight) for key, weight in weights.items()}
-    placed = adapted_weights(frozen, {key: ops.own(array) for key, array in adapters.items()})
+    if dtype == "q4" != stored.dtype:
+        log.warning(
+            "--dtype q4 on loading rounds without calibration, which loses several times more. "
+            "Use --dtype q8, or make a calibrated file once with `gabctl convert MODEL q4.safetensors --dtype q4`."
+        )
+    placed = adapted_weights(placed_weights(stored, dtype), {key: ops.own(array) for key, array in adapters.items()})
     precision: ops.Precision = "f32" if (dtype or stored.dtype) == "f32" else "bf16"
     stored.check()  # of what was just cast, or copied to a GPU
     transformer = Transformer(file.config, placed, precision, stored.check)

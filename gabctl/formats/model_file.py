@@ -165,8 +165,12 @@ class Format:
     # comes with its float weights, and is known by its `calibration`.
     holds: Callable[[Path, StoredModel, WriteOptions], bool] | None = None
 
+    def calibrates(self, source: ModelFile, dtype: ops.Dtype | None) -> bool:
+        return bool(self.bits) and dtype == "q4" != source.dtype
 
-def expert_part(weight: ops.Stored, expert: int) -> ops.Part:
+
+def expert_part(weight: ops.Stored, expert: int | slice) -> ops.Part:
+    """One expert of a stack, or some rows of a matrix."""
     if isinstance(weight, ops.Quantized):
         return ops.Quantized(weight.codes[expert], weight.scales[expert], weight.biases[expert], weight.columns)
     return weight[expert]

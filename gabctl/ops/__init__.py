@@ -45,6 +45,7 @@ from gabctl.ops.weights import (
     Stored,
     Weight,
     dtype_of,
+    pack,
     shape_of,
     to_float32,
     view,

@@ -53,6 +53,18 @@ class Quantized:
         return codes.reshape(*self.scales.shape, GROUP)
 
 
+def pack(codes: np.ndarray, bits: int) -> np.ndarray:
+    """Rows of uint8 codes, in whole groups, as `Quantized.codes`."""
+    packed = np.ascontiguousarray(codes)
+    if bits == 8:
+        return packed.view(np.uint32)
+    for size in 2, 4, 8:  # neighbours join into pairs, fours and eights
+        whole, half = packed.view(f"<u{size}"), 4 * size
+        packed = whole & (1 << half) - 1 | whole >> half << bits * size // 2
+    eights = packed.view(np.uint8).reshape(-1, 8)[:, :bits].view(f"V{bits}")
+    return eights.copy().view(np.uint8).reshape(*codes.shape[:-1], -1).view(np.uint32)
+
+
 # An array is float32, float16 or BF16, perhaps a read-only map, and either row-major or the `.T` of a row-major one.
 type Part = np.ndarray | Quantized
 # Experts are one stacked part or a tuple of alike parts, one each, wherever in the file they lie.

@@ -91,7 +91,7 @@ def test_router_tells_of_a_flat_source_or_else_of_the_flat_output(gabctl):
 @pytest.mark.parametrize("folder", FAMILIES, ids=lambda folder: folder.name)
 @pytest.mark.parametrize(("dtype", "error"), [("bf16", 0.02), ("q8", 0.03), ("q4", 0.3)])
 def test_a_stored_precision_equals_the_same_one_chosen_on_loading(gabctl, folder, dtype, error, backend):
-    gabctl("convert", folder, "small.safetensors", "--dtype", dtype)
+    gabctl("convert", folder, "small.safetensors", "--dtype", dtype, "--no-calibrate")
     stored = formats.read_model("small.safetensors")
     for name, tensor in tensors(stored.config).items():
         assert ops.dtype_of(stored.weights[name]) == (dtype if tensor.is_matrix else "f32")
@@ -101,7 +101,7 @@ def test_a_stored_precision_equals_the_same_one_chosen_on_loading(gabctl, folder
 
 @pytest.mark.parametrize("bits", [8, 4])
 def test_mlx_reads_our_quantised_layout(gabctl, bits):
-    gabctl("convert", DENSE, "small.safetensors", "--dtype", f"q{bits}")
+    gabctl("convert", DENSE, "small.safetensors", "--dtype", f"q{bits}", "--no-calibrate")
     arrays, name = mx.load("small.safetensors"), "model.layers.0.mlp.down_proj"
     scales, biases = (arrays[f"{name}.{side}"].astype(mx.float32) for side in ("scales", "biases"))
     original = published_arrays(DENSE)[f"{name}.weight"]
@@ -110,7 +110,7 @@ def test_mlx_reads_our_quantised_layout(gabctl, bits):
 
 
 def test_widening_a_quantised_model_keeps_its_values_and_says_so(gabctl):
-    gabctl("convert", MOE, "small.safetensors", "--dtype", "q4")
+    gabctl("convert", MOE, "small.safetensors", "--dtype", "q4", "--no-calibrate")
     assert "keeps that loss" in gabctl("convert", "small.safetensors", "wide.weights").stderr
     assert_same_weights(formats.read_model("wide.weights"), formats.read_model("small.safetensors"))
 

@@ -30,7 +30,7 @@ def test_a_long_context_is_not_counted_as_full(gabctl, tmp_path):
 @pytest.mark.parametrize("dtype", ["f32", "bf16", "q8", "q4"])
 def test_the_memory_foretold_is_what_the_weights_take(gabctl, tmp_path, folder, dtype):
     foretold = gabctl("inspect", folder, "--json").json["memory_bytes_by_dtype"][dtype]
-    gabctl("convert", folder, "model.safetensors", "--dtype", dtype)
+    gabctl("convert", folder, "model.safetensors", "--dtype", dtype, "--no-calibrate")
     model = gabctl("inspect", "model.safetensors", "--json").json
     arrays, _ = formats.read_tensors(tmp_path / "model.safetensors")
     assert model["dtype"] == dtype

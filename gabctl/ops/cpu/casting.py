@@ -8,7 +8,7 @@ from gabctl.ops.cpu.runtime.program import program
 from gabctl.ops.cpu.simd.pointers import Bytes, F32Array, Floats, pointer
 from gabctl.ops.cpu.simd.processor import LANES
 from gabctl.ops.cpu.simd.vector import lane_max, lane_sum, load, maximum, minimum, nearest, splat, store
-from gabctl.ops.weights import BF16, GROUP, Quantized
+from gabctl.ops.weights import BF16, GROUP, Quantized, pack
 
 _REFITS = 2  # rounds of least squares on a group's scale and bias; 8 bits have nothing to gain
 
@@ -55,26 +55,17 @@ def _quantize(
                     break
                 scale = np.float32((GROUP * lane_sum(sum_qx) - total_q * total_x) / variance)
                 bias = np.float32((total_x - scale * total_q) / GROUP)
-            out = codes + index * GROUP * bits // 8
-            if bits == 8:
-                for i in range(GROUP):
-                    out[i] = np.int32(levels[i])
-                continue
-            for eight in range(GROUP // 8):
-                packed = 0
-                for i in range(8):
-                    packed |= np.int64(levels[8 * eight + i]) << i * bits
-                for i in range(bits):
-                    out[eight * bits + i] = packed >> 8 * i
+            out = codes + index * GROUP
+            for i in range(GROUP):
+                out[i] = np.int32(levels[i])
 
 
 def quantize(values: np.ndarray, bits: int) -> Quantized:
     *stack, columns = values.shape
     groups = ceil_div(columns, GROUP)
-    codes = np.empty((*stack, groups * GROUP * bits // 32), np.uint32)
+    codes = np.empty((*stack, groups * GROUP), np.uint8)
     scales, biases = np.empty((*stack, groups), BF16), np.empty((*stack, groups), BF16)
-    rows, octets = values.reshape(-1, columns), codes.view(np.uint8)
-    refits = _REFITS if bits < 8 else 0
+    rows, refits = values.reshape(-1, columns), _REFITS if bits < 8 else 0
     with program():
-        _quantize(row_tasks(rows), values=rows, codes=octets, scales=scales, biases=biases, bits=bits, refits=refits)
-    return Quantized(codes, scales, biases, columns)
+        _quantize(row_tasks(rows), values=rows, codes=codes, scales=scales, biases=biases, bits=bits, refits=refits)
+    return Quantized(pack(codes, bits), scales, biases, columns)
