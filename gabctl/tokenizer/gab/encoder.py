@@ -11,9 +11,10 @@ import numpy as np
 from gabctl.errors import InputError
 from gabctl.tokenizer.gab.caching import first_entry, make_cache, recall, remember
 from gabctl.tokenizer.gab.kernels import PIECES_AT_ONCE, inlined, kernel, load, prefetch, store
-from gabctl.tokenizer.gab.lanes import LANE_BYTES, Lanes, fill_lane, make_lanes, merge_lanes, write_lane
+from gabctl.tokenizer.gab.lanes import LANE_BYTES, LANES_AT_ONCE, Lanes, fill_lane, make_lanes, merge_lanes, write_lane
 from gabctl.tokenizer.gab.merging import LONGEST_PIECE, Merges, make_scratch, merge
 from gabctl.tokenizer.gab.splitting import Rules, split, unsigned
+from gabctl.tokenizer.gab.whole_characters import find_whole_characters
 from gabctl.tokenizer.texts import CLOSES, MARKED, Texts
 
 # Most pieces fit the narrow cache's entries; long words and most Cyrillic ones need the wide one's.
@@ -63,23 +64,25 @@ def _span(batch: _Batch, gap: int) -> tuple[int, int]:
 
 
 @inlined
-def _merge_gaps(text: Any, gaps: int, wide: Any, batch: _Batch, lanes: Lanes, merges: Merges) -> None:
+def _merge_gaps(text: Any, gaps: int, wide: Any, batch: _Batch, lanes: Lanes, merges: Merges, whole: Any) -> None:
     """Merge the gaps that are short enough for a lane, unless the wide cache has them."""
     for gap in range(gaps):
         begin, size = _span(batch, gap)
         if batch.far[gap] == 0:
             batch.far[gap] = first_entry(text, begin, size, _WIDE_WORDS, _WIDE_ENTRIES)
-            prefetch(wide, batch.far[gap])
-            prefetch(wide, batch.far[gap] + 2 * _WIDE_WORDS)
+            for word in range(0, 4 * _WIDE_WORDS, 8):
+                prefetch(wide, batch.far[gap] + word)
     filled, spare = 0, batch.positions[gaps]
     for gap in range(gaps):
         begin, size = _span(batch, gap)
         batch.lane[gap] = -1
         if size <= LANE_BYTES and recall(text, begin, size, wide, _WIDE_WORDS, batch.far[gap], batch.known, spare) <= 0:
-            fill_lane(lanes, filled, text, begin, size, merges)
+            fill_lane(lanes, filled, text, begin, size, merges, whole)
             batch.lane[gap] = filled
             filled += 1
-    merge_lanes(lanes, filled, merges)
+            if filled % LANES_AT_ONCE == 0:
+                merge_lanes(lanes, filled - LANES_AT_ONCE, filled, merges)
+    merge_lanes(lanes, filled - filled % LANES_AT_ONCE, filled, merges)
 
 
 @inlined
@@ -94,8 +97,8 @@ def _copy(source: Any, begin: int, end: int, out: Any, at: int) -> int:
 
 @kernel
 def _encode(
-    text: Any, rows: Any, rules: Rules, merges: Merges, separator: int, caches: Any, batch: _Batch, lanes: Lanes,
-    scratch: Any, out: Any, width: int, offsets: Any,
+    text: Any, rows: Any, rules: Rules, merges: Merges, whole: Any, separator: int, caches: Any, batch: _Batch,
+    lanes: Lanes, scratch: Any, out: Any, width: int, offsets: Any,
 ) -> int:  # fmt: skip
     """Write ids of `width` bytes to `out`. Returns 0, or the size of a piece that is too long for `scratch`."""
     begins, ends, flags = rows
@@ -108,7 +111,7 @@ def _encode(
             pieces = split(text, done, ends[row], rules, flags[row] & MARKED != 0, batch.bounds)
             done = batch.bounds[pieces]
             gaps = _recall_batch(text, pieces, narrow, batch)
-            _merge_gaps(text, gaps, wide, batch, lanes, merges)
+            _merge_gaps(text, gaps, wide, batch, lanes, merges, whole)
             at = _copy(batch.known, 0, batch.positions[0], out, at)
             for gap in range(gaps):
                 begin, size = _span(batch, gap)
@@ -138,8 +141,8 @@ def _encode(
 class Encoder(threading.local):
     """Each thread that uses it gets caches of its own."""
 
-    def __init__(self, rules: Rules, merges: Merges, dtype: np.dtype) -> None:
-        self._tables = rules, merges
+    def __init__(self, rules: Rules, merges: Merges, pairs: np.ndarray, dtype: np.dtype) -> None:
+        self._tables = rules, merges, find_whole_characters(pairs, merges)
         self._dtype = dtype
         self._caches = make_cache(_NARROW_WORDS, _NARROW_ENTRIES), make_cache(_WIDE_WORDS, _WIDE_ENTRIES)
         bounds, near, *lists = np.empty((6, PIECES_AT_ONCE), np.int64)

@@ -12,10 +12,12 @@ from numba.cpython.unsafe.numbers import leading_zeros, trailing_zeros
 from gabctl.tokenizer.gab.kernels import PIECES_AT_ONCE, inlined, least, store
 from gabctl.tokenizer.gab.merging import MOST_IDS, Merges, merged_id
 from gabctl.tokenizer.gab.splitting import unsigned
+from gabctl.tokenizer.gab.whole_characters import token_at
 
 _PLACE_BITS = 5
 _PLACES = 1 << _PLACE_BITS
 _NO_MERGE = MOST_IDS << _PLACE_BITS
+LANES_AT_ONCE = 64  # these stay in the first-level cache
 LANE_BYTES = _PLACES - 2  # the places on either side hold an id that merges with nothing
 
 
@@ -37,15 +39,16 @@ def _rank(lanes: Lanes, merges: Merges, first: int, place: int, left: int, right
 
 
 @inlined
-def fill_lane(lanes: Lanes, lane: int, text: Any, begin: int, size: int, merges: Merges) -> None:
-    first = lane * _PLACES
-    lanes.ids[unsigned(first)] = lanes.ids[unsigned(first + size + 1)] = before = MOST_IDS
-    for place in range(size):
-        lanes.ids[unsigned(first + place + 1)] = token = merges.byte_ids[text[unsigned(begin + place)]]
+def fill_lane(lanes: Lanes, lane: int, text: Any, begin: int, size: int, merges: Merges, whole: Any) -> None:
+    first, at, place = lane * _PLACES, begin, 0
+    lanes.ids[unsigned(first)] = before = MOST_IDS
+    while at < begin + size:
+        token, taken = token_at(text, begin, at, begin + size, merges, whole)
+        lanes.ids[unsigned(first + place + 1)] = token
         _rank(lanes, merges, first, place, before, token)
-        before = token
-    lanes.tokens[unsigned(lane)] = (4 << size) - 1
-    lanes.turns[unsigned(lane)] = lane << 32
+        before, at, place = token, at + taken, place + 1
+    lanes.ids[unsigned(first + place + 1)] = MOST_IDS
+    lanes.tokens[unsigned(lane)] = (4 << place) - 1
 
 
 @inlined
@@ -63,8 +66,11 @@ def _merge_once(lanes: Lanes, merges: Merges, turn: int) -> None:
 
 
 @inlined
-def merge_lanes(lanes: Lanes, count: int, merges: Merges) -> None:
-    """Apply every merge in the first `count` lanes."""
+def merge_lanes(lanes: Lanes, begin: int, end: int, merges: Merges) -> None:
+    """Apply every merge in some lanes."""
+    count = end - begin
+    for index in range(count):
+        lanes.turns[index] = begin + index << 32
     while count:
         unfinished = 0
         for index in range(count):

@@ -56,7 +56,8 @@ class BytePairs(SplitByRules):
         self.reserved = tuple(sorted(reserved, key=len, reverse=True))
         self.pairs = pairs
         self.size = 256 + len(pairs)
-        self.merges = make_merges(np.array(pairs, np.int64).reshape(-1, 2), np.arange(256, dtype=np.int32))
+        self._pair_array = np.array(pairs, np.int64).reshape(-1, 2)
+        self.merges = make_merges(self._pair_array, np.arange(256, dtype=np.int32))
         self.encode_piece = lru_cache(1 << 16)(self._encode_piece)
         encoded = {name: self._encode_piece(name.encode()) for name in self.reserved}
         self.markers = {name: ids[0] for name, ids in encoded.items() if len(ids) == 1}
@@ -94,7 +95,7 @@ class BytePairs(SplitByRules):
 
     @cached_property
     def _encoder(self) -> Encoder:
-        return Encoder(self.rules, self.merges, self.dtype)
+        return Encoder(self.rules, self.merges, self._pair_array, self.dtype)
 
     def encode_rows(self, rows: Texts, *, separate: bool = False) -> tuple[np.ndarray, np.ndarray]:
         return self._encoder.encode(rows, self.separator if separate else None)
