@@ -3,13 +3,16 @@ import io
 import json
 import lzma
 import random
+from itertools import product
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from gabctl.data import Continuation, Reading, read_documents
+from gabctl.data.corpus.readers.text import _is_utf8
 from tests.data.corpora import END_OF_TEXT, VOCABULARY, json_lines, prose, rows, shard, stream, turns
 
 DOCUMENTS = [prose(seed, 20_000 if seed == 3 else 40) for seed in range(12)]
@@ -227,6 +230,12 @@ def test_bad_input_is_named_with_its_cause_or_skipped_and_counted(gabctl, name):
     assert cause in message
     assert sorted(path.name for path in Path().iterdir()) == sorted([name, "good.txt"])
     assert shard(gabctl, "good.txt", name, "--skip-bad").manifest.skipped == 1
+
+
+def test_the_check_of_utf8_agrees_with_pythons():
+    for sample in map(bytes, product(b"a\x80\x8f\x90\x9f\xa0\xbf\xc0\xc1\xc2\xe0\xed\xef\xf0\xf4\xf5", repeat=4)):
+        valid = sample.decode(errors="ignore").encode() == sample
+        assert _is_utf8(np.frombuffer(b"   %b   " % sample, np.uint8)) == valid
 
 
 def test_null_and_nan_are_empty_documents(gabctl):

@@ -2,6 +2,7 @@ import io
 import json
 import random
 import unicodedata
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -91,7 +92,7 @@ def test_splitting_follows_the_rules(odd, text, room):
 
 @given(text=texts, plain=st.booleans())
 def test_encoding_follows_the_rules(odd, text, plain):
-    text *= 3  # a piece is merged, then found in the cache's second place, then in its first
+    text *= 3  # a piece is merged, and then found in the cache
     expected = literal.encode(text, () if plain else RESERVED, odd.pairs)
     assert odd.encode(text, plain=plain).tolist() == compiled_ids(odd, text, plain) == expected
     assert odd.decode(expected) == text.encode()
@@ -137,6 +138,18 @@ def test_new_pieces_of_every_length_merge_by_the_rules(letters):
     text = "".join(" " + word for word in words)
     assert compiled_ids(vocabulary, text * 4) == expected * 4
     assert compiled_ids(vocabulary, text[:1000]) == literal.encode(text[:1000], (), vocabulary.pairs)
+
+
+def test_merges_across_the_edges_of_characters_keep_their_turn():
+    chance = random.Random(0)
+    for _ in range(30):
+        words = ["".join(chance.choices(chance.choice(["aбé", "的一是了"]), k=chance.randint(1, 4))) for _ in range(80)]
+        pairs = []
+        for word in words[:50]:
+            ids = literal.encode(f" {word}", (), pairs)
+            pairs += [chance.choice(list(pairwise(ids)))] if len(ids) > 1 else []
+        text = " ".join(words)
+        assert compiled_ids(BytePairs((), pairs), text) == literal.encode(text, (), pairs)
 
 
 def test_a_word_of_a_million_letters_is_learnt_and_encoded():

@@ -1,8 +1,8 @@
 """A cache from pieces to their ids.
 
 An entry is some words of text and as many words of ids. The last byte of each half is its length. Entries come in
-pairs: a piece is put in the second, and changes places with the first when it is met again, so rare pieces evict only
-each other.
+pairs: once the first is taken, a piece is put in the second, and changes places with the first when it is met again.
+So rare pieces evict only each other.
 """
 
 from typing import Any
@@ -66,6 +66,7 @@ def remember(text: Any, begin: int, size: int, cache: Any, words: int, first: in
     """Keep the `n` bytes of ids at `out[at]` for this piece, or else that they do not fit."""
     if first < 0:
         return
+    entry = first + 2 * words * (load(cache, first + words - 1) != 0)
     for word in range(words):
-        store(cache, first + 2 * words + word, _key_word(text, begin, size, word, words))
-        store(cache, first + 3 * words + word, _key_word(out, at, n if n < 8 * words else 0, word, words))
+        store(cache, entry + word, _key_word(text, begin, size, word, words))
+        store(cache, entry + words + word, _key_word(out, at, n if n < 8 * words else 0, word, words))

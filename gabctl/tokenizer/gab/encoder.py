@@ -20,6 +20,7 @@ from gabctl.tokenizer.texts import CLOSES, MARKED, Texts
 # Most pieces fit the narrow cache's entries; long words and most Cyrillic ones need the wide one's.
 _NARROW_WORDS, _NARROW_ENTRIES = 2, 1 << 19
 _WIDE_WORDS, _WIDE_ENTRIES = 6, 1 << 16
+_WIDE_BYTES = 8 * _WIDE_WORDS
 
 
 class _Batch(NamedTuple):
@@ -31,7 +32,8 @@ class _Batch(NamedTuple):
     gaps: Any  # the other pieces, each with these:
     positions: Any  # where in `known` its ids belong
     far: Any  # its entry in the wide cache, or -1
-    lane: Any  # its lane, or -1
+    sizes: Any  # the bytes of its ids in `found`, if the wide cache had them
+    found: Any
 
 
 @inlined
@@ -72,13 +74,12 @@ def _merge_gaps(text: Any, gaps: int, wide: Any, batch: _Batch, lanes: Lanes, me
             batch.far[gap] = first_entry(text, begin, size, _WIDE_WORDS, _WIDE_ENTRIES)
             for word in range(0, 4 * _WIDE_WORDS, 8):
                 prefetch(wide, batch.far[gap] + word)
-    filled, spare = 0, batch.positions[gaps]
+    filled = 0
     for gap in range(gaps):
         begin, size = _span(batch, gap)
-        batch.lane[gap] = -1
-        if size <= LANE_BYTES and recall(text, begin, size, wide, _WIDE_WORDS, batch.far[gap], batch.known, spare) <= 0:
+        batch.sizes[gap] = recall(text, begin, size, wide, _WIDE_WORDS, batch.far[gap], batch.found, gap * _WIDE_BYTES)
+        if batch.sizes[gap] <= 0 and size <= LANE_BYTES:
             fill_lane(lanes, filled, text, begin, size, merges, whole)
-            batch.lane[gap] = filled
             filled += 1
             if filled % LANES_AT_ONCE == 0:
                 merge_lanes(lanes, filled - LANES_AT_ONCE, filled, merges)
@@ -113,13 +114,17 @@ def _encode(
             gaps = _recall_batch(text, pieces, narrow, batch)
             _merge_gaps(text, gaps, wide, batch, lanes, merges, whole)
             at = _copy(batch.known, 0, batch.positions[0], out, at)
+            lane = 0
             for gap in range(gaps):
-                begin, size = _span(batch, gap)
-                near, far = batch.near[unsigned(batch.gaps[gap])], batch.far[gap]
-                written = recall(text, begin, size, wide, _WIDE_WORDS, far, out, at) if batch.lane[gap] < 0 else 0
-                if written <= 0:
-                    if batch.lane[gap] >= 0:
-                        written = write_lane(lanes, batch.lane[gap], out, at, width)
+                written = batch.sizes[gap]
+                if written > 0:
+                    _copy(batch.found, gap * _WIDE_BYTES, gap * _WIDE_BYTES + written, out, at)
+                else:
+                    begin, size = _span(batch, gap)
+                    near, far = batch.near[unsigned(batch.gaps[gap])], batch.far[gap]
+                    if size <= LANE_BYTES:
+                        written = write_lane(lanes, lane, out, at, width)
+                        lane += 1
                     elif size > len(ids):
                         return size
                     else:
@@ -146,12 +151,12 @@ class Encoder(threading.local):
         self._dtype = dtype
         self._caches = make_cache(_NARROW_WORDS, _NARROW_ENTRIES), make_cache(_WIDE_WORDS, _WIDE_ENTRIES)
         bounds, near, *lists = np.empty((6, PIECES_AT_ONCE), np.int64)
-        known = np.empty(8 * (PIECES_AT_ONCE * _NARROW_WORDS + _WIDE_WORDS), np.uint8)
-        self._batch, self._lanes = _Batch(bounds, near, known, *lists), make_lanes()
+        known, found = np.empty((2, PIECES_AT_ONCE * _WIDE_BYTES), np.uint8)
+        self._batch, self._lanes = _Batch(bounds, near, known, *lists, found), make_lanes()
 
     def encode(self, rows: Texts, separator: int | None) -> tuple[np.ndarray, np.ndarray]:
         width = self._dtype.itemsize
-        out = np.empty((rows.lengths.sum() + len(rows)) * width + 8 * _WIDE_WORDS, np.uint8)
+        out = np.empty((rows.lengths.sum() + len(rows)) * width + _WIDE_BYTES, np.uint8)
         offsets = np.zeros(len(rows) + 1, np.int64)
         given = rows.array, (rows.begins, rows.ends, rows.flags), *self._tables, -1 if separator is None else separator
         room = 1 << 16

@@ -13,7 +13,7 @@ import numpy as np
 from gabctl.tokenizer.gab.letters import LETTERS
 
 # The kinds of byte. A character's kind is on its first byte, and the rest are INNER.
-LETTER, DIGIT, BLANK, SPACE, OTHER, SINGLE, INNER = range(7)
+LETTER, DIGIT, BLANK, SPACE, OTHER, SINGLE, INNER, _UNSURE = range(8)
 WHITE_SPACE = b" \t\n\v\f\r"
 _LONGEST_RUN = {DIGIT: 3, SPACE: 4, OTHER: 4}
 # What the current piece could still take: nothing, letters, or more of a run of this kind and length.
@@ -25,7 +25,8 @@ _STATE_BITS = 6
 class Rules(NamedTuple):
     """The tables that `split` reads."""
 
-    kinds: Any  # by code point
+    kinds: Any  # by a byte and the next above it, so that no branch asks how long a character is
+    kinds_by_point: Any  # for the few that leave it _UNSURE
     steps: Any  # by a byte's kind and the next byte's
     opens_marker: Any  # by byte
     markers: Any  # their bytes, longest first
@@ -48,13 +49,18 @@ def _step(state: tuple[int, int], kind: int, following: int) -> tuple[tuple[int,
 
 
 @cache
-def _tables() -> tuple[np.ndarray, np.ndarray]:
+def _tables() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     kinds = np.full(0x10000, OTHER, np.uint8)
     for letters in LETTERS:
         kinds[letters.start : letters.stop] = LETTER
     kinds[list(b"0123456789")] = DIGIT
     kinds[list(WHITE_SPACE)] = SPACE
     kinds[ord(" ")] = BLANK
+    by_bytes = np.full((256, 256), SINGLE, np.uint8)
+    by_bytes[:, :0x80], by_bytes[:, 0x80:0xC0] = kinds[:0x80], INNER
+    by_bytes[0x80:0xC0, 0xC0:0xE0] = kinds[:0x800].reshape(32, 64).T
+    blocks = kinds.reshape(16, 64, 64).T
+    by_bytes[0x80:0xC0, 0xE0:0xF0] = np.where((blocks == blocks[0]).all(axis=0), blocks[0], _UNSURE)
     # One integer holds a step's outcome for every state, and a state is the shift that finds its own outcome. So
     # the chain from byte to byte is a shift and a mask, with no branch to mispredict.
     steps = np.zeros((8, 8), np.int64)
@@ -62,7 +68,7 @@ def _tables() -> tuple[np.ndarray, np.ndarray]:
         for index, state in enumerate(_STATES):
             after, starts = _step(state, kind, following)
             steps[kind, following] |= (_STATES.index(after) * _STATE_BITS + starts) << index * _STATE_BITS
-    return kinds, steps.ravel()
+    return by_bytes.ravel(), kinds, steps.ravel()
 
 
 def make_rules(markers: Iterable[str] = ()) -> Rules:
@@ -78,19 +84,14 @@ def unsigned(index: int) -> int:
     return index
 
 
-def kind_at(text: Any, at: int, end: int, kinds: Any) -> int:
-    if at >= end:
-        return SINGLE
-    byte = text[unsigned(at)]
-    if byte < 0x80:
-        return kinds[byte]
-    if byte < 0xC0:
-        return INNER
-    if byte < 0xE0 and at + 1 < end:
-        return kinds[(byte & 0x1F) << 6 | text[unsigned(at + 1)] & 0x3F]
-    if byte < 0xF0 and at + 2 < end:
-        return kinds[(byte & 0x0F) << 12 | (text[unsigned(at + 1)] & 0x3F) << 6 | text[unsigned(at + 2)] & 0x3F]
-    return SINGLE
+def kind_at(text: Any, at: int, end: int, rules: Rules) -> int:
+    if at + 1 >= end:
+        return rules.kinds[text[unsigned(at)]] if at < end else SINGLE
+    kind = rules.kinds[text[unsigned(at)] | text[unsigned(at + 1)] << 8]
+    if kind == _UNSURE:
+        point = (text[at] & 15) << 12 | (text[at + 1] & 63) << 6 | text[min(at + 2, end - 1)] & 63
+        return rules.kinds_by_point[point]
+    return kind
 
 
 def marker_length(text: Any, at: int, end: int, rules: Rules) -> int:
@@ -114,9 +115,9 @@ def split(text: Any, begin: int, end: int, rules: Rules, marked: bool, bounds: A
     """
     count = state = 0
     at = begin
-    kind = kind_at(text, at, end, rules.kinds)
+    kind = kind_at(text, at, end, rules)
     while at < end:
-        following = kind_at(text, at + 1, end, rules.kinds)
+        following = kind_at(text, at + 1, end, rules)
         step = rules.steps[unsigned(kind * 8 + following)] >> state
         bounds[unsigned(count)] = at
         state = step & 62
@@ -129,7 +130,7 @@ def split(text: Any, begin: int, end: int, rules: Rules, marked: bool, bounds: A
             count += 1
             at += length
             state = 0
-            kind = kind_at(text, at, end, rules.kinds)
+            kind = kind_at(text, at, end, rules)
         else:
             count += starts
             at += 1

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -11,23 +12,37 @@ from gabctl.data.corpus.readers.delimited import holds_table, read_delimited
 from gabctl.data.corpus.records import Reading, read_written
 from gabctl.data.corpus.sources import Stream
 from gabctl.tokenizer import END_OF_TEXT, Vocabulary
+from gabctl.tokenizer.gab.kernels import kernel
 from gabctl.tokenizer.gab.merging import LONGEST_PIECE
 from gabctl.tokenizer.texts import CLOSES, CONTINUES, MARKED
 
 _SEPARATOR = END_OF_TEXT.encode()
 
 
+@kernel
+def _is_utf8(text: Any) -> bool:
+    """For a text with three ASCII bytes at each end. Having no branch, this runs on vectors, unlike `bytes.decode`."""
+    wrong = False
+    for at in range(len(text) - 3):
+        third, second, last, byte = text[at], text[at + 1], text[at + 2], text[at + 3]
+        wrong |= ((last >= 0xC0) | (second >= 0xE0) | (third >= 0xF0)) != ((byte >= 0x80) & (byte < 0xC0))
+        wrong |= (byte == 0xC0) | (byte == 0xC1) | ((last == 0xE0) & (byte < 0xA0)) | ((last == 0xF0) & (byte < 0x90))
+        wrong |= (byte > 0xF4) | ((last == 0xED) & (byte >= 0xA0)) | ((last == 0xF4) & (byte >= 0x90))
+    return not wrong
+
+
 def _parse_text(
     name: str, line: int, texts: list[bytes], whole: int, continued: bool, marked: bool, parsed: Parsed
 ) -> None:
     """The first `whole` of `texts` end a document, and the rest are sections of one that goes on."""
+    valid = _is_utf8(np.frombuffer(b"   ".join([b"", *texts, b""]), np.uint8))
     for index, text in enumerate(texts):
         try:
             if parsed.reading.chat:
                 if text.strip():
                     parsed.add_chat(read_written(text.decode(), parsed.reading))
                 continue
-            if not text.isascii():
+            if not valid:
                 text.decode()
             continues = index > whole or (continued and index == 0)
             parsed.add(text, MARKED * marked | CLOSES * (index < whole) | CONTINUES * continues)
