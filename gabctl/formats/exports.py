@@ -35,6 +35,11 @@ def calibration_stamp(stored: StoredModel) -> str | None:
     return fingerprint_of(msgspec.json.encode(parts)) if stored.calibration else None
 
 
+def has_mark(path: Path, mark: str) -> bool:
+    """Whether a file is from one of gabctl's own exports, and so may be replaced."""
+    return path.is_file() and mark.encode() in path.read_bytes()
+
+
 def holds_texts(folder: Path, texts: Mapping[str, str]) -> bool:
     with suppress(OSError):
         return all((folder / name).read_bytes() == text.encode() for name, text in texts.items())

@@ -31,6 +31,10 @@ def read_json(path: Path) -> dict[str, Any]:
     return parse_json(text, path)
 
 
+def json_text(fields: dict[str, Any]) -> str:
+    return json.dumps(fields, indent=2) + "\n"
+
+
 def checked[Parsed](fields: object, kind: type[Parsed], source: str | Path) -> Parsed:
     try:
         return msgspec.convert(fields, kind, strict=False)

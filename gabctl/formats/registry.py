@@ -5,9 +5,11 @@ from pathlib import Path
 from gabctl.errors import InputError
 from gabctl.formats import flat, pytorch
 from gabctl.formats.gguf.export import GGUF
+from gabctl.formats.mlx.export import MLX
 from gabctl.formats.model_file import Format, ModelFile, RouterPlace
+from gabctl.formats.ollama.export import OLLAMA
 from gabctl.formats.safetensors import model as safetensors
-from gabctl.formats.transformers import export
+from gabctl.formats.transformers.export import TRANSFORMERS
 from gabctl.model import ModelConfig
 
 FORMATS = [
@@ -17,7 +19,9 @@ FORMATS = [
     safetensors.AUTHORS_CHECKPOINT,
     pytorch.PYTORCH,
     GGUF,
-    export.TRANSFORMERS,
+    TRANSFORMERS,
+    OLLAMA,
+    MLX,
 ]
 MODEL_SUFFIXES = ", ".join(format.suffixes[0] for format in FORMATS if format.open)
 

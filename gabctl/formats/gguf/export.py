@@ -20,6 +20,7 @@ from gabctl.formats.gguf.architecture import Architecture, Tiled
 from gabctl.formats.gguf.gab import gab_architecture
 from gabctl.formats.memory_maps import map_file, same_bits, write_arrays
 from gabctl.formats.model_file import Format, ModelFile, StoredModel, WriteOptions
+from gabctl.formats.thinking import chat_template
 from gabctl.model import count_parameters, family_of
 
 _FILE_TYPES = {"f32": "ALL_F32", "f16": "MOSTLY_F16", "bf16": "MOSTLY_BF16", "q8": "MOSTLY_Q8_0", "q4": "MOSTLY_Q4_1"}
@@ -87,6 +88,7 @@ class _File:
         self._model = gab_architecture(stored, precision) if is_gab else architecture.open_family(stored)
         keys = {"gabctl.calibration": calibration_stamp(stored)} | _card(name, stored, precision)
         keys |= {f"{self._model.name}.{key}": value for key, value in self._model.settings.items()}
+        keys["tokenizer.chat_template"] = chat_template(stored) if stored.vocabulary.can_chat else None
         self._lay_out(self._model, keys | tokenizer.tokenizer_keys(stored.vocabulary))
 
     def _type(self, tensor: Tiled | np.ndarray) -> str:

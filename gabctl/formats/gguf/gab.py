@@ -89,7 +89,8 @@ class _Wider:
             rows = slice(None) if letter == "v" else regrouped(part.shape[0], self.config.head_dim, interleave=False)
             self.made[f"{theirs}_{letter}.weight"] = Tiled([[Matrix(part, square, rows, 1, self.reading(gain))]])
         output = Matrix(self.part(f"{ours}.o_proj.weight"), square, added_rows=self.writing(0))
-        self.made |= {f"{theirs}_output.weight": Tiled([[output]]), f"{theirs}_output.bias": np.zeros(self.width)}
+        self.made[f"{theirs}_output.weight"] = Tiled([[output]])
+        self.made |= {f"{theirs}_{name}.bias": np.zeros(self.width) for name in ("q", "k", "v", "output")}
 
     def build(self) -> Architecture:
         config = self.config

@@ -80,12 +80,12 @@ def differences(vocabulary: Vocabulary) -> list[str]:
             found.append("llama.cpp puts a space after each marker, where this tokenizer puts one only at the start.")
     elif re.search('"type": "(?!Sequence)', json.dumps(fields.get("normalizer"))):
         found.append("llama.cpp does not normalise Unicode, so a letter with a separate accent gets other ids.")
-    if len(_stops(vocabulary)) > len(_STOP_KEYS):
+    if len(stop_ids(vocabulary)) > len(_STOP_KEYS):
         found.append(f"GGUF holds {len(_STOP_KEYS)} stop ids. The others stop llama.cpp only if it knows their names.")
     return found
 
 
-def _stops(vocabulary: Vocabulary) -> list[int]:
+def stop_ids(vocabulary: Vocabulary) -> list[int]:
     """The one that ends a turn comes first."""
     stops = vocabulary.template.stop_ids if vocabulary.can_chat else vocabulary.stop_ids
     return sorted(stops, key=lambda id: (id == vocabulary.separator, id))
@@ -96,6 +96,11 @@ def adds_start(vocabulary: Vocabulary) -> bool:
     if not (vocabulary.start_ids and vocabulary.can_chat):
         return bool(vocabulary.start_ids)
     return vocabulary.template.prompt(Chat([Message("user", "Hello")]))[0] == vocabulary.start_ids[0]
+
+
+def adds_space(vocabulary: Vocabulary) -> bool:
+    """Whether llama.cpp is to put a space before a text. It then does so after each marker too."""
+    return _is_sentence_piece(vocabulary) and vocabulary.decode(vocabulary.encode("a"), continues=True) != b"a"
 
 
 def _merges(vocabulary: Vocabulary, model: dict[str, Any]) -> list[list[str]]:
@@ -121,12 +126,12 @@ def tokenizer_keys(vocabulary: Vocabulary) -> dict[str, Any]:
         hidden = name in vocabulary.markers and name not in (THINK, END_THINK)  # a control token is never shown
         tokens[id], types[id] = name, kind.CONTROL if hidden else kind.USER_DEFINED
 
-    merges, stops, ids = _merges(vocabulary, fields["model"]), _stops(vocabulary), special_ids(vocabulary)
+    merges, stops, ids = _merges(vocabulary, fields["model"]), stop_ids(vocabulary), special_ids(vocabulary)
     keys: dict[str, Any] = {"tokens": tokens, "token_type": [int(one) for one in types]}
     if _is_sentence_piece(vocabulary):
         ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
         keys |= {"model": "llama", "scores": [-float(ranks.get(token, len(merges))) for token in tokens]}
-        keys["add_space_prefix"] = vocabulary.decode(vocabulary.encode("a"), continues=True) != b"a"
+        keys["add_space_prefix"] = adds_space(vocabulary)
     else:
         # llama.cpp insists on a merge. That of two bytes which UTF-8 never has does nothing.
         keys |= {
@@ -142,5 +147,4 @@ def tokenizer_keys(vocabulary: Vocabulary) -> dict[str, Any]:
         "add_bos_token": adds_start(vocabulary),
         "add_eos_token": False,
     }
-    template = {"tokenizer.chat_template": vocabulary.template.jinja} if vocabulary.can_chat else {}
-    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | template
+    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()}

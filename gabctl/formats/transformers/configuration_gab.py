@@ -17,13 +17,14 @@ class GabConfig(PreTrainedConfig):
     intermediate_size: int = 3072
     num_hidden_layers: int = 13
     num_attention_heads: int = 12
-    head_dim: int = 0  # 0 shares the width among the heads
+    head_dim: int = 0  # 0 shares the hidden size among the heads
     num_experts: int = 0
     num_experts_per_tok: int = 2
     rope_theta: float = 10000.0
     rms_norm_eps: float = 1e-5  # also the epsilon of WikiGPT's LayerNorm
     dropout: float = 0.0
     use_cache: bool = True
+    output_router_logits: bool = False
     pad_token_id: int | None = None
     eos_token_id: int | list[int] | None = None
     capacity_factor: float = 1.25  # 0 drops nothing

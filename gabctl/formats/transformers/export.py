@@ -4,28 +4,26 @@ An open family loads as itself. Gab and WikiGPT bring their own code, and need `
 """
 
 import json
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from gabctl import ops
 from gabctl.errors import InputError
 from gabctl.formats.card import model_card
-from gabctl.formats.exports import export_folder, require_vocabulary
+from gabctl.formats.exports import export_folder, has_mark, require_vocabulary
 from gabctl.formats.families import OPEN_FAMILIES, config_fields
 from gabctl.formats.families.tensor_names import published_names
-from gabctl.formats.json_files import read_json
+from gabctl.formats.json_files import json_text
 from gabctl.formats.model_file import Format, ModelFile, StoredModel, WriteOptions
 from gabctl.formats.provenance import named_family
 from gabctl.formats.safetensors.model import write_safetensors
-from gabctl.formats.transformers.tokenizer import special_ids, tokenizer_files
+from gabctl.formats.transformers.tokenizer import TOKENIZER_FILES, special_ids, tokenizer_files
 from gabctl.runs.folder import MODEL_FILE
 
-_CODE = "configuration_gab.py", "modeling_gab.py", "tokenization_gab.py"
-_TOKENIZER = "tokenizer.json", "tokenizer_config.json", "vocab.json"
-_FILES = (MODEL_FILE, "config.json", "generation_config.json", "README.md", *_TOKENIZER, *_CODE)
+_CODE = "configuration_gab.py", "modeling_gab.py"
+_FILES = (MODEL_FILE, "config.json", "generation_config.json", "README.md", *TOKENIZER_FILES, *_CODE)
 _MARK = "gabctl_export_version"
-_TORCH_DTYPES = {"f32": "float32", "bf16": "bfloat16", "f16": "float16"}
+TORCH_DTYPES = {"f32": "float32", "bf16": "bfloat16", "f16": "float16"}
 _CHAT = """\
 messages = [{"role": "user", "content": "Why is the sky blue?"}]
 inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, enable_thinking=True, return_tensors="pt")
@@ -41,15 +39,8 @@ _REMOTE_CLASSES = {
 }
 
 
-def _is_export(folder: Path) -> bool:
-    """Whether gabctl wrote this folder's model files."""
-    with suppress(InputError, OSError):
-        return _MARK in read_json(folder / "config.json")
-    return False
-
-
 def _admit(source: ModelFile, dtype: ops.Dtype | None) -> ops.Dtype | None:
-    if (dtype or source.dtype) not in _TORCH_DTYPES:
+    if (dtype or source.dtype) not in TORCH_DTYPES:
         raise InputError(
             f"Transformers cannot load gabctl's {dtype or source.dtype} weights. Pass --dtype f32 or --dtype bf16."
         )
@@ -57,18 +48,18 @@ def _admit(source: ModelFile, dtype: ops.Dtype | None) -> ops.Dtype | None:
     return dtype
 
 
-def _json(fields: dict[str, Any]) -> str:
-    return json.dumps(fields, indent=2) + "\n"
-
-
-def _sampling(stored: StoredModel) -> dict[str, Any]:
+def generation_config(stored: StoredModel, **more: Any) -> str:
+    assert stored.vocabulary is not None
+    sampling: dict[str, Any] = {**stored.sampling, "do_sample": True}
     if stored.sampling.get("temperature") == 0:  # Transformers refuses that, and the settings of sampling without it
-        return {"do_sample": False, "repetition_penalty": stored.sampling.get("repetition_penalty")}
-    samples = stored.sampling.keys() - {"repetition_penalty"}
-    return {**stored.sampling, "do_sample": True if samples else None}
+        sampling = {"do_sample": False, "repetition_penalty": sampling.get("repetition_penalty")}
+    elif stored.sampling.keys() <= {"repetition_penalty"}:
+        del sampling["do_sample"]
+    fields = special_ids(stored.vocabulary) | sampling | more
+    return json_text({key: value for key, value in fields.items() if value is not None})
 
 
-def _use(name: str, stored: StoredModel, *, own_code: bool) -> str:
+def _use(name: str, stored: StoredModel, own_code: bool) -> str:
     chats = stored.vocabulary is not None and stored.vocabulary.can_chat and not stored.vocabulary.template.improvised
     remote = ", trust_remote_code=True" if own_code else ""
     warning = " `trust_remote_code` runs the Python files in this folder." if own_code else ""
@@ -94,28 +85,15 @@ gabctl runs the same folder without PyTorch: `gabctl {"chat" if chats else "gene
 def _texts(stored: StoredModel, family: str, dtype: str, name: str) -> dict[str, str]:
     vocabulary, spelling = stored.vocabulary, OPEN_FAMILIES.get(family)
     assert vocabulary is not None
-    ids = special_ids(vocabulary)
     classes = {"architectures": [spelling.architecture]} if spelling else _REMOTE_CLASSES
-    config = config_fields(stored.config, family) | classes | {"dtype": _TORCH_DTYPES[dtype], **ids, _MARK: 1}
-    generation = (
-        ids | _sampling(stored) | {"suppress_tokens": list(range(vocabulary.size, stored.config.vocab)) or None}
-    )
-    code: tuple[str, ...] = () if spelling else _CODE
-    tokenizer = tokenizer_files(vocabulary, stored.config.context, own_code=not spelling)
-    if family == "qwen2" and not stored.origin:
-        # Transformers splits any Qwen2 model's text by Qwen's rules, unless the folder offers a tokenizer class. It
-        # need not be allowed to run that class.
-        offer = {"auto_map": {"AutoTokenizer": [None, "tokenization_gab.PlainTokenizer"]}}
-        tokenizer["tokenizer_config.json"] = _json(json.loads(tokenizer["tokenizer_config.json"]) | offer)
-        code = ("tokenization_gab.py",)
+    config = config_fields(stored.config, family) | classes | {"dtype": TORCH_DTYPES[dtype]}
+    unused = list(range(vocabulary.size, stored.config.vocab))
     return {
-        **{file: Path(__file__).with_name(file).read_text("utf-8") for file in code},
-        **tokenizer,
-        "config.json": _json(config),
-        "generation_config.json": _json({key: value for key, value in generation.items() if value is not None}),
-        "README.md": model_card(
-            name, stored, dtype, library="transformers", use=_use(name, stored, own_code=not spelling)
-        ),
+        **{file: Path(__file__).with_name(file).read_text("utf-8") for file in (() if spelling else _CODE)},
+        **tokenizer_files(stored, family, own_code=not spelling),
+        "config.json": json_text(config | special_ids(vocabulary) | {_MARK: 1}),
+        "generation_config.json": generation_config(stored, suppress_tokens=unused or None),
+        "README.md": model_card(name, stored, dtype, library="transformers", use=_use(name, stored, spelling is None)),
     }
 
 
@@ -133,5 +111,5 @@ TRANSFORMERS: Format = Format(
     write=_write,
     outputs=lambda folder: [folder / name for name in _FILES],
     admit=_admit,
-    owns=_is_export,
+    owns=lambda folder: has_mark(folder / "config.json", _MARK),
 )

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import Cache, DynamicCache, GenerationMixin, PreTrainedModel
 from transformers.masking_utils import create_causal_mask
-from transformers.modeling_outputs import BaseModelOutputWithPast, MoeCausalLMOutputWithPast
+from transformers.modeling_outputs import MoeCausalLMOutputWithPast, MoeModelOutputWithPast
 
 from .configuration_gab import GabConfig
 
@@ -92,11 +92,13 @@ class GabMixture(nn.Module):
         self.router = nn.Linear(config.hidden_size, config.num_experts, bias=False)
         self.experts = nn.ModuleList(GabExpert(config) for _ in range(config.num_experts))
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
-        """x is `[tokens, width]`, without padding."""
-        config, tokens = self.config, x.shape[0]
+    def route(self, x: Tensor) -> Tensor:
         with torch.autocast(x.device.type, enabled=False):
-            logits = functional.linear(x.float(), self.router.weight.float())
+            return functional.linear(x.float(), self.router.weight.float())
+
+    def forward(self, x: Tensor, logits: Tensor, with_loss: bool) -> tuple[Tensor, Tensor | None]:
+        """x is `[tokens, hidden size]`, without padding, and `logits` is what `route` made of it."""
+        config, tokens = self.config, x.shape[0]
         best, chosen = logits.topk(config.num_experts_per_tok)
         # First choices go in before second ones, so a full expert drops the weaker assignments.
         shares, chosen = best.softmax(-1).T.flatten(), chosen.T.flatten()
@@ -104,12 +106,12 @@ class GabMixture(nn.Module):
         counts = chosen.new_zeros(config.num_experts).scatter_add_(0, chosen, torch.ones_like(chosen))
 
         loss, capacity = None, tokens
-        if self.training:
+        if with_loss:
             balance = config.num_experts * (counts / chosen.numel() * logits.softmax(-1).mean(0)).sum()
             z = logits.logsumexp(-1).square().mean()
             loss = config.router_aux_loss_coef * balance + config.router_z_loss_coef * z
-            if config.capacity_factor:
-                capacity = math.ceil(config.capacity_factor * chosen.numel() / config.num_experts)
+        if self.training and config.capacity_factor:
+            capacity = math.ceil(config.capacity_factor * chosen.numel() / config.num_experts)
 
         rows = order % tokens
         if torch.is_autocast_enabled(x.device.type):
@@ -140,18 +142,23 @@ class GabBlock(nn.Module):
         self.dropout = nn.Dropout(config.dropout)
 
     def forward(
-        self, h: Tensor, turns: Tensor, mask: Tensor | None, real: Tensor | None, cache: Cache | None
-    ) -> tuple[Tensor, Tensor | None]:
-        """`real` lists the places that are not padding, if some are. Returns the new state and the routing loss."""
+        self, h: Tensor, turns: Tensor, mask: Tensor | None, real: Tensor | None, cache: Cache | None, with_loss: bool
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """`real` lists the tokens that are not padding, if some are.
+
+        Returns the new state and, of a mixture, the router's logits and the routing loss.
+        """
         h = h + self.dropout(self.self_attn(self.input_layernorm(h), turns, mask, cache))
         x = self.post_attention_layernorm(h)
         if not isinstance(self.mlp, GabMixture):
-            return h + self.dropout(self.mlp(x)), None
+            return h + self.dropout(self.mlp(x)), None, None
         x = x.flatten(0, 1)
-        mixed, loss = self.mlp(x if real is None else x[real])
+        logits = self.mlp.route(x)
         if real is None:
-            return h + mixed.view_as(h).to(h.dtype), loss
-        return h.flatten(0, 1).index_add(0, real, mixed.to(h.dtype)).view_as(h), loss
+            mixed, loss = self.mlp(x, logits, with_loss)
+            return h + mixed.view_as(h).to(h.dtype), logits, loss
+        mixed, loss = self.mlp(x[real], logits[real], with_loss)
+        return h.flatten(0, 1).index_add(0, real, mixed.to(h.dtype)).view_as(h), logits, loss
 
 
 class GabPreTrainedModel(PreTrainedModel):
@@ -179,7 +186,7 @@ class GabModel(GabPreTrainedModel):
         self.norm = _norm(config)
         self.post_init()
 
-    def forward(self, input_ids: Tensor | None = None, *args: Any, **kwargs: Any) -> BaseModelOutputWithPast:
+    def forward(self, input_ids: Tensor | None = None, *args: Any, **kwargs: Any) -> MoeModelOutputWithPast:
         return self.run(input_ids, *args, **kwargs)[0]
 
     def run(
@@ -191,9 +198,13 @@ class GabModel(GabPreTrainedModel):
         inputs_embeds: Tensor | None = None,
         use_cache: bool | None = None,
         output_hidden_states: bool | None = None,
+        output_router_logits: bool | None = None,
         **unused: Any,
-    ) -> tuple[BaseModelOutputWithPast, Tensor | None]:
-        """The final states and, while a mixture is trained, its routing loss averaged over the blocks."""
+    ) -> tuple[MoeModelOutputWithPast, Tensor | None]:
+        """The final states and a mixture's routing loss, averaged over the blocks, in training or with its logits."""
+        if output_router_logits is None:
+            output_router_logits = self.config.output_router_logits
+        with_loss = self.training or output_router_logits
         h = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
         length = h.shape[1]
         if cache is None and (self.config.use_cache and not self.training if use_cache is None else use_cache):
@@ -205,18 +216,21 @@ class GabModel(GabPreTrainedModel):
             )
         turns = _turns(self.config, position_ids)
         real = None
-        if self.training and attention_mask is not None and attention_mask.ndim == 2:
+        if with_loss and attention_mask is not None and attention_mask.ndim == 2:
             real = attention_mask[:, -length:].flatten().nonzero()[:, 0]
 
-        states, losses = [], []
+        states, routed, losses = [], [], []
         for block in self.layers:
             if output_hidden_states:
                 states.append(h)
-            h, loss = block(h, turns, mask, real, cache)
+            h, logits, loss = block(h, turns, mask, real, cache, with_loss)
             if loss is not None:
+                routed.append(logits)
                 losses.append(loss)
         h = self.norm(h)
-        output = BaseModelOutputWithPast(h, cache, (*states, h) if output_hidden_states else None)
+        hidden_states = (*states, h) if output_hidden_states else None
+        router_logits = tuple(routed) if output_router_logits and routed else None
+        output = MoeModelOutputWithPast(h, cache, hidden_states, router_logits=router_logits)
         return output, torch.stack(losses).mean() if losses else None
 
 
@@ -240,12 +254,20 @@ class GabForCausalLM(GabPreTrainedModel, GenerationMixin):
         use_cache: bool | None = None,
         output_hidden_states: bool | None = None,
         logits_to_keep: int = 0,
+        output_router_logits: bool | None = None,
         **kwargs: Any,
     ) -> MoeCausalLMOutputWithPast:
-        """With `labels`, `loss` is their mean cross-entropy plus `aux_loss`, the routing loss of training."""
+        """With `labels`, `loss` is their mean cross-entropy plus `aux_loss`, the routing loss, if there is one."""
         cache = kwargs.pop("past_key_values", cache)  # Transformers' own models answer to both names
         output, routing_loss = self.model.run(
-            input_ids, attention_mask, position_ids, cache, inputs_embeds, use_cache, output_hidden_states
+            input_ids,
+            attention_mask,
+            position_ids,
+            cache,
+            inputs_embeds,
+            use_cache,
+            output_hidden_states,
+            output_router_logits,
         )
         logits = self.lm_head(output.last_hidden_state[:, -logits_to_keep:])
         loss = None
@@ -255,4 +277,6 @@ class GabForCausalLM(GabPreTrainedModel, GenerationMixin):
                 # A trainer that adds up micro-batches counts their tokens, and expects each one's share of the loss.
                 scored = kwargs.get("num_items_in_batch")
                 loss = loss + routing_loss * (1 if scored is None else (labels[..., 1:] != -100).sum() / scored)
-        return MoeCausalLMOutputWithPast(loss, routing_loss, logits, output.cache, output.hidden_states)
+        return MoeCausalLMOutputWithPast(
+            loss, routing_loss, logits, output.cache, output.hidden_states, router_logits=output.router_logits
+        )

@@ -2,8 +2,11 @@
 
 import json
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
+from gabctl.formats.json_files import json_text
+from gabctl.formats.model_file import StoredModel
 from gabctl.tokenizer import END_OF_TEXT, BytePairs, Characters, Vocabulary
 from gabctl.tokenizer.byte_level import to_alphabet
 from gabctl.tokenizer.gab.letters import LETTERS
@@ -11,6 +14,8 @@ from gabctl.tokenizer.gab.template import ESCAPE
 from gabctl.tokenizer.markers import END, END_THINK, THINK
 lazy from gabctl.tokenizer.pretrained.vocabulary import PretrainedVocabulary
 
+_CODE = "tokenization_gab.py"
+TOKENIZER_FILES = "tokenizer.json", "tokenizer_config.json", "vocab.json", _CODE
 _PAD_MARKERS = "<|pad|>", END_OF_TEXT, END
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
 
@@ -80,16 +85,12 @@ def _characters(vocabulary: Vocabulary) -> dict[str, Any]:
     return {"added_tokens": [], "decoder": {"type": "Fuse"}, "model": model}
 
 
-def _as_pretrained(vocabulary: Vocabulary) -> PretrainedVocabulary | None:
-    return vocabulary if isinstance(vocabulary, PretrainedVocabulary) else None
-
-
 def _pad_id(vocabulary: Vocabulary, *, own_code: bool) -> int | None:
     """Only an export's own tokenizer class can pad with a character, and still decode it."""
     if isinstance(vocabulary, Characters):
         return 0 if own_code else None
-    if pretrained := _as_pretrained(vocabulary):
-        return vocabulary.marker(pretrained.special_tokens.get("pad_token", ""))
+    if isinstance(vocabulary, PretrainedVocabulary):
+        return vocabulary.marker(vocabulary.special_tokens.get("pad_token", ""))
     return next((id for marker in _PAD_MARKERS if (id := vocabulary.marker(marker)) is not None), None)
 
 
@@ -118,20 +119,27 @@ def tokenizer_config(vocabulary: Vocabulary, context: int, *, own_code: bool = T
         "padding_side": "left",
         "pad_token": None if pad is None else vocabulary.tokens[pad].decode(),
     }
-    if isinstance(vocabulary, Characters) and own_code:
-        name = "CharacterTokenizer"
-        config |= {"tokenizer_class": name, "auto_map": {"AutoTokenizer": [None, f"tokenization_gab.{name}"]}}
-    if vocabulary.can_chat:
-        config |= {"eos_token": END, "chat_template": vocabulary.template.jinja}
-    return config
+    return config | {"eos_token": END, "chat_template": vocabulary.template.jinja} if vocabulary.can_chat else config
 
 
-def tokenizer_files(vocabulary: Vocabulary, context: int, *, own_code: bool) -> dict[str, str]:
+def tokenizer_files(stored: StoredModel, family: str, *, own_code: bool, template: str = "") -> dict[str, str]:
     """The text of each file. `own_code` says whether the export is loaded with `trust_remote_code` anyway."""
-    if pretrained := _as_pretrained(vocabulary):
-        return pretrained.files()
-    return {
-        "tokenizer.json": json.dumps(tokenizer_json(vocabulary)) + "\n",
-        "tokenizer_config.json": json.dumps(tokenizer_config(vocabulary, context, own_code=own_code), indent=2) + "\n",
-        "vocab.json": vocabulary.to_json(),
-    }
+    vocabulary = stored.vocabulary
+    assert vocabulary is not None
+    if isinstance(vocabulary, PretrainedVocabulary):
+        files = vocabulary.files()
+        config = json.loads(files["tokenizer_config.json"])
+    else:
+        files = {"tokenizer.json": json.dumps(tokenizer_json(vocabulary)) + "\n", "vocab.json": vocabulary.to_json()}
+        config = tokenizer_config(vocabulary, stored.config.context, own_code=own_code)
+    name = None
+    if isinstance(vocabulary, Characters) and own_code:
+        name = config["tokenizer_class"] = "CharacterTokenizer"
+    elif family == "qwen2" and not stored.origin:
+        # Transformers splits any Qwen2 model's text by Qwen's rules, unless the folder offers a tokenizer class. It
+        # need not be allowed to run that class.
+        name = "PlainTokenizer"
+    if name:
+        config["auto_map"] = {"AutoTokenizer": [None, f"tokenization_gab.{name}"]}
+        files[_CODE] = Path(__file__).with_name(_CODE).read_text("utf-8")
+    return files | {"tokenizer_config.json": json_text(config | ({"chat_template": template} if template else {}))}
