@@ -73,6 +73,22 @@ def test_greedy_text_is_gabctls_alone_and_in_a_padded_batch(export, gabctl, use_
         assert (ids, tokenizer.decode(ids)) == (ours["token_ids"], ours["text"])
 
 
+def test_router_logits_are_returned_if_asked_for(export):
+    source, _, model = export
+    ids = torch.tensor([expected(source)["ids"]])
+    plain, asked = model(ids, labels=ids), model(ids, labels=ids, output_router_logits=True)
+    assert plain.router_logits is None and plain.aux_loss is None and torch.equal(plain.logits, asked.logits)
+    if source != MOE:
+        assert asked.router_logits is None
+        return
+    seen = []
+    with model.model.layers[-1].post_attention_layernorm.register_forward_hook(lambda *given: seen.append(given[2])):
+        inner = model.model(ids, output_router_logits=True)
+    assert len(asked.router_logits) == len(inner.router_logits) == model.config.num_hidden_layers
+    torch.testing.assert_close(asked.router_logits[-1], model.model.layers[-1].mlp.router(seen[0][0]))
+    torch.testing.assert_close(asked.loss, plain.loss + asked.aux_loss)
+
+
 def test_a_model_that_transformers_saved_again_comes_back(export, tmp_path):
     source, _, model = export
     model.save_pretrained(tmp_path, max_shard_size="60KB")
