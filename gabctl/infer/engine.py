@@ -43,7 +43,7 @@ class Engine:
         self._drafters: dict[Reply, Drafter] = {}
         self._ahead: _Pass | None = None
         self._lazy = not ops.kernels_run()
-        self._planner = Planner(timed=not self._lazy)
+        self._planner = Planner(timed=not self._lazy, mixture=bool(transformer.config.experts))
 
     @property
     def busy(self) -> bool:

@@ -121,10 +121,10 @@ class Reply:
     def draw(self) -> ops.Draw:
         if not self._guide or self._trace is not None:
             return self._sampler.draw()
-        allowed = self._guide.allowed(spaced=self._spaced)
+        shifts = self._guide.shifts(spaced=self._spaced)
         if self._may_think and self._template and self._template.trace and self._budget > 0:
-            allowed[self._template.trace.open] = True
-        return self._sampler.draw(allowed)
+            shifts[self._template.trace.open] = 0
+        return self._sampler.draw(shifts)
 
     def settle(self, drawn: int) -> int:
         """The token to `accept`: the one drawn, unless a trace or a constrained answer has to be closed."""

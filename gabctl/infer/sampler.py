@@ -31,13 +31,14 @@ class Sampler:
         for token in tokens:
             self._shift(token, -np.inf)
 
-    def draw(self, allowed: np.ndarray | None = None) -> ops.Draw:
+    def draw(self, mask: np.ndarray | None = None) -> ops.Draw:
+        """A `mask` is added to the logits."""
         settings, repeated, shifts = self._settings, None, self._shifts
         # Penalising the tokens that ended earlier turns would discourage ending this one.
         if settings.repetition_penalty != 1 and (recent := set(self._recent) - self._ends):
             repeated = np.fromiter(recent, np.int32)
-        if allowed is not None:
-            shifts = np.where(allowed, np.float32(0) if shifts is None else shifts, np.float32(-np.inf))
+        if mask is not None:
+            shifts = mask if shifts is None else mask + shifts
         top_k = min(settings.top_k or self._size, self._size)
         cuts = float(settings.temperature), top_k, float(settings.top_p), float(settings.min_p)
         return ops.Draw(*cuts, self._random.random(), repeated, settings.repetition_penalty, shifts)

@@ -8,15 +8,16 @@ from typing import NamedTuple
 import numpy as np
 
 # By the length of a match less one: how often the token that followed it follows again, before a reply shows otherwise.
-_USUAL_CHANCES = 0.15, 0.3, 0.45, 0.55, 0.62, 0.68, 0.73, 0.78, 0.82, 0.85, 0.87, 0.9
+_USUAL_CHANCES = 0.12, 0.35, 0.55, 0.66, 0.76, 0.83, 0.87, 0.9, 0.92, 0.93, 0.94, 0.95
 _LONGEST_MATCH = len(_USUAL_CHANCES)
 _TRUST = 6  # the guesses that the usual chance counts as
 _MEMORY = 0.98  # what each guess leaves of the earlier ones' weight
 
 _ROWS = 2, 4, 8, 16  # in a step with drafts. They are few, because each is recorded or compiled when it is first used
 _LEAST_GAIN = 1.15  # the estimates are rough
-_SURE = 0.75  # the chance that a draft needs to pay for a first use
-_USUAL_ROW = 0.25  # what a further row costs until that is measured, as a share of a step with one
+# Recording a new size takes about four plain steps. Its first use is charged one, until so many have been taken.
+_LONG_LIVED = 600
+_DENSE_ROW, _MIXTURE_ROW = 0.2, 0.4  # what a further row costs until that is measured, in steps of one row
 _FORGET_AFTER = 2000  # steps, since costs move with the length of the text and the machine's load
 _UNCOMPILED = 2  # on a GPU, the plain steps that one with drafts costs, besides one for each sequence
 
@@ -74,8 +75,9 @@ class Planner:
 
     most_rows = _ROWS[-1]
 
-    def __init__(self, *, timed: bool) -> None:
+    def __init__(self, *, timed: bool, mixture: bool) -> None:
         self._timed, self._steps = timed, 0
+        self._row = _MIXTURE_ROW if mixture else _DENSE_ROW  # each token brings experts of its own to read
         self._seconds: dict[int, deque[float]] = {}  # by rows: the latest few steps
         self._used: set[int] = set()
 
@@ -83,7 +85,7 @@ class Planner:
         self._steps += 1
         if self._steps % _FORGET_AFTER == 0:
             self._seconds.clear()
-        if self._timed and rows in self._used:
+        if rows in self._used:
             self._seconds.setdefault(rows, deque(maxlen=4)).append(seconds)
         self._used.add(rows)
 
@@ -92,8 +94,7 @@ class Planner:
         offers.sort(key=lambda offer: -offer[0])
         best, chosen = _LEAST_GAIN, []
         for rows in _ROWS:
-            if 0 < rows - sequences <= len(offers) and (rows in self._used or offers[0][0] >= _SURE):
-                taken = offers[: rows - sequences]
+            if len(taken := offers[: rows - sequences]) == rows - sequences > 0:
                 gain = (1 + sum(chance for chance, _ in taken) / sequences) / self._cost(rows, sequences)
                 if gain > best:
                     best, chosen = gain, [key for _, key in taken]
@@ -101,13 +102,12 @@ class Planner:
 
     def _cost(self, rows: int, sequences: int) -> float:
         """In plain steps."""
-        return self._estimate(rows) / self._estimate(sequences) if self._timed else _UNCOMPILED + sequences
+        if not self._timed:
+            return _UNCOMPILED + sequences
+        unrecorded = rows not in self._used and self._steps < _LONG_LIVED
+        return self._estimate(rows) / self._estimate(sequences) + unrecorded
 
     def _estimate(self, rows: int) -> float:
         nearest = min(self._seconds, key=lambda known: abs(known - rows), default=rows)
-        seconds = min(self._seconds[nearest]) if self._seconds else _usual(rows)
-        return seconds * _usual(rows) / _usual(nearest)
-
-
-def _usual(rows: int) -> float:
-    return 1 + _USUAL_ROW * (rows - 1)
+        usual, usual_nearest = (1 + self._row * (count - 1) for count in (rows, nearest))
+        return min(self._seconds[nearest]) * usual / usual_nearest if self._seconds else usual

@@ -92,7 +92,7 @@ def speed_up(prompt, reply, row_cost, first_use=4):
         np.array([*prompt, *reply]),
         len(prompt),
         Drafter(),
-        Planner(timed=True),
+        Planner(timed=True, mixture=False),
         0,
         {1},
     )

@@ -27,6 +27,9 @@ class Endings:
         hints = dict.fromkeys([*string.digits, *(word.replace("\\", "") for word in words)])
         self._hints = [ids for hint in list(hints)[:64] if (ids := self._ids(hint.encode()))]
 
+    def starts_with(self, ending: list[int], text: bytes) -> bool:
+        return ending[: len(text)] == self._ids(text)
+
     def completes(self, matcher: LLMatcher, ids: list[int]) -> bool:
         return matcher.validate_tokens([*ids, self._tokens.size]) > len(ids)
 

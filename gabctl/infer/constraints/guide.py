@@ -10,6 +10,9 @@ from gabctl.infer.constraints.constraint import Constraint, cause
 
 _NEAR_THE_LIMIT = 256  # tokens, besides those of the shortest answer; further from it, no ending is kept ready
 _LAST_STRETCH = 48  # tokens; before it, an answer may pass through a string for which no ending is found
+_SLACK = 8  # tokens that the tail of an ending may take beyond the whole's, since it is split differently
+# For each byte of a mask, what is added to its eight tokens' logits.
+_SHIFTS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, np.float32(0), np.float32(-np.inf))
 _LONG_NUMBER = re.compile(rb"(\d{20}|\d[eE][-+]?\d\d)\Z")  # more digits than these add nothing to a float64
 _ESCAPE = re.compile(rb"\\.")
 
@@ -25,6 +28,7 @@ class Guide:
         self._closing: deque[int] = deque()
         self._text = bytearray()
         self.reserve = len(self._endings.merged(self._ending or []))  # the tokens that the shortest answer takes
+        self._size = self.reserve  # those of the ending, when it was last counted
         self.took_over = False
         self.error: str | None = None
 
@@ -33,20 +37,19 @@ class Guide:
         """Whether nothing more can follow."""
         return not self._closing if self.took_over else self._matcher.is_stopped()
 
-    def allowed(self, *, spaced: bool) -> np.ndarray:
-        """For each id, whether it may come next. If `spaced`, white space may lead the answer."""
-        tokens = self._tokens
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        allowed = np.unpackbits(bits, count=tokens.size, bitorder="little").view(bool)
-        allowed[self._ends] = self._matcher.is_accepting()
+    def shifts(self, *, spaced: bool) -> np.ndarray:
+        """0 for each id that may come next, and -inf for the rest. If `spaced`, white space may lead the answer."""
+        tokens, mask = self._tokens, np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        shifts = _SHIFTS.take(mask, axis=0).ravel()[: tokens.size]
+        shifts[self._ends] = 0 if self._matcher.is_accepting() else -np.inf
         if not (self._text or spaced):
-            allowed &= ~tokens.spaced
-        elif self._in_long_number() and (others := allowed & ~tokens.numeric & ~tokens.spaced).any():
-            allowed = others
-        if self._matcher.is_error() or not allowed.any():
+            shifts[tokens.spaced] = -np.inf
+        elif self._in_long_number() and shifts[~(tokens.numeric | tokens.spaced)].max() == 0:
+            shifts[tokens.numeric] = -np.inf
+        if self._matcher.is_error() or shifts.max() < 0:
             self._fail()
-            allowed[:] = True  # the draw is made, and then dropped
-        return allowed
+            shifts[:] = 0  # the draw is made, and then dropped
+        return shifts
 
     def take(self, token: int, left: int) -> int:
         """Go on by the token that was drawn, or by the one returned in its place. At most `left` more may follow."""
@@ -66,22 +69,32 @@ class Guide:
         self._ending = after = self._next_ending(token, left) if left < self._near else None
         if before is None or (left > _LAST_STRETCH if after is None else self._fits(after, left)):
             return True
-        if not self._fits(before, left + 1):  # the limit is too low for any answer
+        closing = self._endings.merged(before) or self._ends[:1]
+        if not 0 < len(closing) <= left + 1:  # the limit is too low for any answer
             return True
-        self._closing, self.took_over = deque(self._endings.merged(before) or self._ends[:1]), True
+        self._closing, self.took_over = deque(closing), True
         return False
 
     def _next_ending(self, token: int, left: int) -> list[int] | None:
         """Most tokens either spell the start of the last ending or leave nearly all of it as good as it was."""
         if (last := self._ending) is not None:
-            for skipped in range(min(len(self._tokens.texts[token]), len(last)), -1, -1):
+            text = self._tokens.texts[token]
+            if self._endings.starts_with(last, text):
+                return last[len(text) :]
+            for skipped in range(min(len(text), len(last)), -1, -1):
                 if self._endings.completes(self._matcher, last[skipped:]):
                     return last[skipped:]
-        # A search that fails is slow, so it is not made at every token.
-        return self._endings.find(self._matcher) if last is not None or left % 8 == 0 else None
+        elif left % 8:  # a search that fails is slow, so it is not made at every token
+            return None
+        found = self._endings.find(self._matcher)
+        self._size = len(found or ())
+        return found
 
     def _fits(self, ending: list[int], room: int) -> bool:
-        return len(ending) <= room or len(self._endings.merged(ending)) <= room
+        if min(len(ending), self._size + _SLACK) <= room:
+            return True
+        self._size = len(self._endings.merged(ending))
+        return self._size <= room
 
     def _in_long_number(self) -> bool:
         return bool(_LONG_NUMBER.search(self._text[-20:])) and _ESCAPE.sub(b"", self._text).count(b'"') % 2 == 0
