@@ -36,14 +36,14 @@ PYTORCH = {
 }
 # By workload, which is a function's name in both engines' modules.
 _LLAMA_FLAGS = {
-    "alone": (llama.Flags(), llama.Flags(flash=False)),
+    "alone": (llama.Flags(micro_batch=128), llama.Flags(flash=False)),
     "deep": (llama.Flags(), llama.Flags(flash=False), llama.Flags(cache="q8_0")),
     "together": (llama.Flags(), llama.Flags(flash=False), llama.Flags(unified=False)),
 }
 _IK_FLAGS = {
-    "alone": ("-rtr 1 -fa 1", "-rtr 0 -fa 1"),
-    "deep": ("-rtr 1 -fa 1", "-rtr 1 -fa 1 -ctk q8_0 -ctv q8_0"),
-    "together": ("-rtr -fa on",),
+    "alone": ("-rtr 1 -fa 1 -ub 128", "-rtr 1 -fa 1", "-rtr 0 -fa 1"),
+    "deep": ("-rtr 1 -fa 1 -ctk q8_0 -ctv q8_0",),  # every round reads 4,000 tokens, so only its best cache runs
+    "together": ("-rtr -fa on", "-rtr -fa off"),
 }
 
 
