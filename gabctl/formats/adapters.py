@@ -81,8 +81,11 @@ def _check_shapes(path: Path, config: ModelConfig, adapters: Adapters) -> None:
             raise InputError(f"{path}: {name[:100]} is no adapter of its model. Copy the checkpoint again.")
 
 
-def with_base(file: ModelFile, open_weights: Callable[[Path], ModelFile]) -> ModelFile:
-    """A file of adapters as a whole model. Its base is opened only when weights are asked for."""
+def with_base(file: ModelFile, open_weights: Callable[[Path], ModelFile], above: tuple[Base, ...] = ()) -> ModelFile:
+    """A file of adapters as a whole model. Its base is opened only when weights are asked for.
+
+    `above` are the bases that led to this file: adapters that were copied over one of them make a circle.
+    """
     path, base = file.files[0], file.base
     assert base is not None
 
@@ -92,8 +95,8 @@ def with_base(file: ModelFile, open_weights: Callable[[Path], ModelFile]) -> Mod
         guard(mapped.values())()
         _check_shapes(path, file.config, adapters)
         there = open_weights(Path(base.path)) if Path(base.path).exists() else None
-        if there and there.base != base:  # these very adapters may have been copied over their base
-            stored = (with_base(there, open_weights) if there.base else there).stored()
+        if there and base not in above:
+            stored = (with_base(there, open_weights, (*above, base)) if there.base else there).stored()
             if tensors(stored.config) == tensors(file.config) and fingerprint(stored) == base.fingerprint:
                 return stored, adapters
         raise InputError(

@@ -36,6 +36,14 @@ def test_adapters_run_and_convert_as_the_merged_model(gabctl, adapters, backend)
     assert "also an input" in gabctl("convert", adapters, "base.safetensors", "--force", status=2).stderr
 
 
+def test_adapters_that_name_each_other_are_refused(gabctl):
+    stored = formats.read_model(DENSE)
+    for name, other in ("a.safetensors", "b.safetensors"), ("b.safetensors", "a.safetensors"):
+        own = {"model.norm.weight": stored.weights["model.norm.weight"]}
+        formats.write_adapters(Path(name), stored, own, base_path=Path(other), base_fingerprint="0")
+    assert "which has changed" in gabctl("generate", "-m", "a.safetensors", status=2).stderr
+
+
 def test_a_base_that_changed_or_went_is_refused(gabctl, adapters):
     gabctl("convert", DENSE, "dense.safetensors")
     for other in "merged.safetensors", "dense.safetensors", adapters:
