@@ -32,7 +32,8 @@ class GabTemplate(ChatTemplate):
         self._encode_cached = lru_cache(2048)(self._encode_text)
         self.trace = Trace(markers[THINK], markers[END_THINK]) if markers.keys() >= {THINK, END_THINK} else None
         self.marker_ids = frozenset([markers[USER], self._assistant, self._end, *(self.trace or ())])
-        settings = f"{{%- set markers, escape = {json.dumps(vocabulary.standalone_markers)}, {json.dumps(ESCAPE)} -%}}"
+        listed = json.dumps(vocabulary.standalone_markers, ensure_ascii=False)  # llama.cpp's Jinja has no \u escapes
+        settings = f'{{%- set markers, escape = {listed}, "{ESCAPE}" -%}}'
         self.jinja = f"{settings}\n{Path(__file__).with_name('chat_template.jinja').read_text('utf-8')}"
         self.fingerprint = "gab"  # shards store it, so it must outlast any rewording of the Jinja text
 
