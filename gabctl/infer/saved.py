@@ -17,6 +17,14 @@ VERSION = 1
 class _Message(msgspec.Struct):
     role: Literal["system", "user", "assistant"]
     content: str
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    thinking: str | None = None
+    weight: float | None = None
+
+    def to_message(self) -> Message:
+        thinking = self.reasoning_content or self.reasoning or self.thinking or None
+        return Message(self.role, self.content, thinking if self.role == "assistant" else None, self.weight != 0)
 
 
 class _Header(msgspec.Struct):
@@ -33,7 +41,10 @@ class _Chat(_Header, kw_only=True):
 def save_chat(path: Path, conversation: Conversation) -> None:
     chat = {
         "version": VERSION,
-        "messages": [{"role": message.role, "content": write_trace(message)} for message in conversation.messages],
+        "messages": [
+            {"role": message.role, "content": write_trace(message)} | ({} if message.scored else {"weight": 0})
+            for message in conversation.messages
+        ],
         "vocabulary": conversation.vocabulary.fingerprint,
         "reply_ids": [turn.ids for turn in conversation.turns if turn.role == "assistant"],
     }
@@ -51,7 +62,7 @@ def load_chat(path: Path, vocabulary: Vocabulary, context: int) -> Conversation:
             f'{path} is not a saved chat, which is one JSON object with "messages": {str(error).rstrip(".")}. '
             "Correct it, or name a file that /save wrote."
         ) from None
-    conversation = Conversation(vocabulary, context, (Message(m.role, m.content) for m in chat.messages))
+    conversation = Conversation(vocabulary, context, map(_Message.to_message, chat.messages))
     if chat.vocabulary == vocabulary.fingerprint:
         turns = conversation.turns
         replies = [index for index, turn in enumerate(turns) if turn.role == "assistant"]

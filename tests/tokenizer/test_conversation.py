@@ -1,5 +1,7 @@
 """Prompts, replies and saved chats, with every kind of template."""
 
+import json
+
 import pytest
 
 from gabctl.formats import load_model
@@ -56,6 +58,14 @@ def test_a_model_that_writes_what_it_was_taught_gives_that_message_back(vocabula
     )
     save_chat(tmp_path / "chat.jsonl", conversation)
     assert conversation.prompt(99).ids == load_chat(tmp_path / "chat.jsonl", vocabulary, 512).prompt(99).ids == expected
+
+
+@pytest.mark.parametrize("field", ["reasoning_content", "reasoning", "thinking"])
+def test_a_loaded_reply_keeps_its_trace_and_its_weight_when_it_is_saved_again(vocabularies, field, tmp_path):
+    reply = {"role": "assistant", "content": "Yes", field: "Hm", "weight": 0}
+    (path := tmp_path / "chat.jsonl").write_text(json.dumps({"messages": [reply]}))
+    save_chat(path, load_chat(path, vocabularies["gab"], 512))
+    assert load_chat(path, vocabularies["gab"], 512).turns == [Message("assistant", "Yes", "Hm", scored=False)]
 
 
 @pytest.mark.parametrize("kind", ALL)
