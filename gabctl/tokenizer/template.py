@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gabctl.errors import InputError
+from gabctl.tokenizer.calls import CallFormat
 from gabctl.tokenizer.gab.turns import arrange, render
 from gabctl.tokenizer.messages import Chat, Message
 from gabctl.tokenizer.texts import CLOSES, Texts
@@ -37,7 +38,7 @@ class ChatTemplate(ABC):
     trace: Trace | None
     spells_traces = False  # <think> and </think> frame a trace even where several tokens spell them
     padding = Padding()
-    holds_tools = False
+    call_format: CallFormat | None = None  # if it takes tools and their results, and the model's calls can be read
     improvised = False  # the model came with no template, so it was never tuned on this one
 
     def check_think(self, think: bool | None) -> None:

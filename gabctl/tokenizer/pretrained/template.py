@@ -17,7 +17,7 @@ import numpy as np
 
 from gabctl.errors import InputError
 from gabctl.tokenizer.markers import END_THINK, THINK
-from gabctl.tokenizer.messages import FIXED_DATE, Chat, Message, read_trace, write_trace
+from gabctl.tokenizer.messages import FIXED_DATE, Chat, Message, ToolCall, read_trace, write_trace
 from gabctl.tokenizer.pretrained.backend import any_of
 from gabctl.tokenizer.pretrained.probing import probe
 from gabctl.tokenizer.pretrained.sandbox import SandboxedTemplate
@@ -49,7 +49,7 @@ _DEFAULT = """{{- START -}}
 
 def _default_template(vocabulary: PretrainedVocabulary) -> str:
     start, stop = (
-        json.dumps("".join(name for name, number in vocabulary.markers.items() if number in ids))
+        json.dumps("".join(name for name, number in vocabulary.markers.items() if number in ids), ensure_ascii=False)
         for ids in (vocabulary.start_ids, [vocabulary.separator])
     )
     return _DEFAULT.replace("STOP", stop).replace("START", start, 1)
@@ -68,7 +68,7 @@ class JinjaTemplate(ChatTemplate):
         self.fingerprint = fingerprint_of(json.dumps([self.jinja, vocabulary.special_tokens], sort_keys=True).encode())
         self._program = SandboxedTemplate(self.jinja)
         self._layout = layout = probe(self._run)
-        self.holds_tools = layout.holds_tools
+        self.call_format = layout.call_format if layout.holds_tools and layout.holds_results else None
         added = vocabulary.added
         self.trace = Trace(added[THINK], added[END_THINK]) if added.keys() >= {THINK, END_THINK} else None
 
@@ -114,24 +114,28 @@ class JinjaTemplate(ChatTemplate):
         layout, message = self._layout, read_trace(message)
         _require(message.role != "system" or layout.holds_system, "a system message")
         _require(message.role != "tool" or layout.holds_results, "a tool's result")
-        _require(not message.tool_calls or layout.holds_calls, "tool calls")
         content, thinking = self._hidden(message.content), self._hidden(message.thinking)
+        calls = [ToolCall(*self._hidden([call.name, call.arguments, call.id])) for call in message.tool_calls]
+        if calls and not layout.holds_calls and layout.call_format:
+            content, calls = content + layout.call_format.write(calls), []
+        _require(not calls or layout.holds_calls, "tool calls")
         fields = {"role": message.role, "content": content}
         if thinking is not None and layout.trace_field:  # the template sets the trace off with its own newlines
             fields |= dict.fromkeys(("reasoning_content", "thinking"), thinking.strip("\n"))
             fields["content"] = content.lstrip("\n")
         elif thinking is not None:
             fields["content"] = write_trace(Message(message.role, content, thinking))
-        calls = [
-            ({} if call.id is None else {"id": call.id})
-            | {"type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-            for call in message.tool_calls
-        ]
-        extras = {"tool_calls": calls, "tool_call_id": message.tool_call_id, "name": message.name}
+        if calls:
+            fields["tool_calls"] = [
+                ({} if call.id is None else {"id": call.id})
+                | {"type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+                for call in calls
+            ]
+        extras = {"tool_call_id": message.tool_call_id, "name": message.name}
         return fields | {name: self._hidden(value) for name, value in extras.items() if value}
 
     def _render(self, chat: Chat, **more: Any) -> str:
-        _require(not chat.tools or self.holds_tools, "tool definitions")
+        _require(not chat.tools or self._layout.holds_tools, "tool definitions")
         messages = [self._fields(message) for message in chat.messages]
         return self._run(messages, self._hidden(chat.tools) or None, date=chat.date, **more)
 
