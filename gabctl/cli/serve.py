@@ -71,8 +71,7 @@ def serve(
 def _name(model: Path) -> str:
     """What apps list the model as: its file's or its folder's name, and nothing of where that lies."""
     path = model.absolute()
-    if not path.is_file():
-        return path.resolve().name
-    if path.parent.parent.name == "snapshots":  # in the Hub's cache: models--OWNER--NAME/snapshots/COMMIT
-        return path.parents[2].name.rpartition("--")[2]
-    return path.parent.name if path.stem in ("model", "pytorch_model") else path.stem
+    folder = path.parent if path.is_file() else path.resolve()
+    if folder.parent.name == "snapshots":  # in the Hub's cache: models--OWNER--NAME/snapshots/COMMIT
+        return folder.parents[1].name.rpartition("--")[2]
+    return path.stem if path.is_file() and path.stem not in ("model", "pytorch_model") else folder.name

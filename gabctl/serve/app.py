@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
 from importlib.resources import files
+from importlib.resources.abc import Traversable
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -12,28 +13,19 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from gabctl.errors import InputError
+from gabctl.serve.chat import ChatRequest
+from gabctl.serve.completions import CompletionRequest
 from gabctl.serve.guard import Guard
 from gabctl.serve.refusals import Refusal, json_response
-from gabctl.serve.requests import (
-    ChatRequest,
-    CompletionRequest,
-    DetokenizeRequest,
-    Plan,
-    Sampled,
-    TokenizeRequest,
-    parse,
-)
-from gabctl.serve.responses import ChatCompletion, Completion, TextCompletion
+from gabctl.serve.requests import DetokenizeRequest, TokenizeRequest, parse
 from gabctl.serve.service import Service
 
 BODY_BYTES = 1 << 20
 BODY_SECONDS = 30
 
-_PAGE = {
-    "/": ("index.html", "text/html"),
-    "/page.css": ("page.css", "text/css"),
-    "/page.js": ("page.js", "text/javascript"),
-}
+_PAGE = {f"/{file.name}".replace("index.html", ""): file for file in files(__package__).joinpath("page").iterdir()}
+_MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
+_SHOWN_DEFAULTS = "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_tokens"
 _PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
     "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
@@ -65,12 +57,15 @@ def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, InputError):
         return Refusal.of(error).response()
     if isinstance(error, HTTPException):
-        return Refusal(f"{error.detail}: {request.method} {request.url.path}", error.status_code).response()
+        instead = "Call POST /v1/chat/completions instead (client.chat.completions.create), or POST /v1/completions."
+        return Refusal(
+            f"this server has no {request.method} {request.url.path}. {instead}", error.status_code
+        ).response()
     return Refusal("the server failed; its log has the cause.", 500).response()
 
 
-def _page_file(name: str, media_type: str) -> Callable[[], Awaitable[Response]]:
-    content = files(__package__).joinpath("page", name).read_bytes()
+def _page_file(file: Traversable) -> Callable[[], Awaitable[Response]]:
+    content, media_type = file.read_bytes(), _MEDIA_TYPES.get(file.name.rpartition(".")[2])
 
     async def respond() -> Response:
         return Response(content, headers=_PAGE_HEADERS, media_type=media_type)
@@ -83,8 +78,8 @@ def build_app(service: Service, api_key: str | None) -> FastAPI:
     app = FastAPI(openapi_url=None, exception_handlers=handlers)
     app.add_middleware(Guard, api_key=api_key, public={*_PAGE, "/health"})
     for path, file in _PAGE.items():
-        app.get(path)(_page_file(*file))
-    vocabulary = service.vocabulary
+        app.get(path)(_page_file(file))
+    vocabulary, defaults = service.vocabulary, service.defaults(service.context)
     model = {
         "id": service.name,
         "object": "model",
@@ -93,10 +88,12 @@ def build_app(service: Service, api_key: str | None) -> FastAPI:
         "max_model_len": service.context,
         "chat": vocabulary.can_chat,
         "think": bool(service.think) if vocabulary.can_chat and vocabulary.template.trace else None,
+        "defaults": {name: getattr(defaults, name) for name in _SHOWN_DEFAULTS} | {"think": service.think},
     }
 
-    async def respond(request: Request, body: Sampled, plan: Plan, completion: Completion) -> Response:
-        submission = service.submit(plan.replies, partial(_until_closed, request), streams=bool(body.stream))
+    async def respond(request: Request, body: ChatRequest | CompletionRequest) -> Response:
+        completion = await service.call(partial(body.plan, service))
+        submission = service.submit(completion.replies, partial(_until_closed, request), streams=bool(body.stream))
         if not body.stream:
             return json_response(await completion.whole(submission))
         events = completion.events(submission, bool(body.stream_options and body.stream_options.include_usage))
@@ -105,15 +102,11 @@ def build_app(service: Service, api_key: str | None) -> FastAPI:
 
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
-        body = await _read(request, ChatRequest)
-        plan = await service.call(partial(body.plan, service))
-        return await respond(request, body, plan, ChatCompletion(plan, service.name, body.n or 1))
+        return await respond(request, await _read(request, ChatRequest))
 
     @app.post("/v1/completions")
     async def complete(request: Request) -> Response:
-        body = await _read(request, CompletionRequest)
-        plan = await service.call(partial(body.plan, service))
-        return await respond(request, body, plan, TextCompletion(plan, service.name, body.n or 1, bool(body.echo)))
+        return await respond(request, await _read(request, CompletionRequest))
 
     @app.get("/v1/models")
     async def list_models() -> Response:

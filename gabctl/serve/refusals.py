@@ -1,5 +1,7 @@
 """Errors as OpenAI's API words them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import msgspec
@@ -36,3 +38,17 @@ class Refusal(InputError):
 
     def response(self) -> Response:
         return json_response(self.body, self.status)
+
+
+def refuse_if(demanded: object, param: str, what: str) -> None:
+    if demanded:
+        raise Refusal(f"this model cannot {what}. Leave that out of {param}.", param=param, code="unsupported_value")
+
+
+@contextmanager
+def blaming(param: str) -> Iterator[None]:
+    """Name the field of the request that any `InputError` comes from."""
+    try:
+        yield
+    except InputError as error:
+        raise Refusal(f"{param}: {error}", param=param) from None

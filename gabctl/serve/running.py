@@ -11,6 +11,7 @@ import uvicorn
 
 from gabctl.errors import InputError
 from gabctl.serve.app import build_app
+from gabctl.serve.connections import Connection
 from gabctl.serve.service import Service
 
 SPARE_CONNECTIONS = 512  # beyond one for each reply that may run or wait
@@ -48,6 +49,7 @@ def serve_forever(
         log_level="error",
         access_log=False,
         lifespan="off",
+        http=Connection,
         ws="none",
         proxy_headers=False,
         limit_concurrency=service.capacity + SPARE_CONNECTIONS,

@@ -1,13 +1,13 @@
 """The engine's own thread, and how requests reach it from the HTTP thread.
 
-Everything that touches the model or the tokenizer runs in `Service.work`. The HTTP thread only reads replies, whose
-lists never do anything but grow.
+Everything that touches the model runs in `Service.work`. The HTTP thread only reads replies, whose lists never do
+anything but grow.
 """
 
 import asyncio
 import time
 from collections.abc import Callable, Coroutine
-from concurrent.futures import Future
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -18,10 +18,12 @@ from gabctl.formats import LoadedModel
 from gabctl.infer.engine import Engine
 from gabctl.infer.reply import Reply
 from gabctl.infer.settings import Settings
+from gabctl.serve.owners import Continuations
 from gabctl.serve.refusals import Refusal
 
 # Waking the HTTP thread and the client takes a core from the model, so tokens leave in bursts that no reader notices.
 FRAME_SECONDS = 0.04
+IDLE_SECONDS = 0.25  # a signal that another thread receives is handled only once this one wakes
 FAREWELL_SECONDS = 5  # for open requests to hear that the model has failed
 
 
@@ -60,8 +62,10 @@ class Service:
         self.created = int(model.path.stat().st_mtime)
         self.capacity = slots + queue
         self.outstanding = 0  # replies of open requests; only the HTTP thread counts them
+        self.continuations = Continuations()
         self._settings, self._limit = settings, limit
         self._engine = Engine(model.transformer, model.vocabulary, slots)
+        self._planner = ThreadPoolExecutor(1)
         self._inbox: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._submissions: list[Submission] = []
         self._watchers: set[asyncio.Future[None]] = set()
@@ -71,18 +75,8 @@ class Service:
         return replace(self._settings, max_tokens=self._limit or max_tokens)
 
     async def call[Result](self, function: Callable[[], Result]) -> Result:
-        """Run a function on the engine's thread, between two steps."""
-        future: Future[Result] = Future()
-
-        def run() -> None:
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(function())
-                except Exception as error:
-                    future.set_exception(error)
-
-        self._inbox.put(run)
-        return await asyncio.wrap_future(future)
+        """Run a function on the thread that builds prompts and grammars, which neither replies nor HTTP wait for."""
+        return await asyncio.wrap_future(self._planner.submit(function))
 
     def submit(
         self, replies: list[Reply], until: Callable[[], Coroutine[None, None, None]], *, streams: bool
@@ -121,14 +115,17 @@ class Service:
                 submission.failure = Refusal("the model failed, so the server stops. Its log has the cause.", 503)
                 submission.loop.call_soon_threadsafe(submission.news.set)
             self._submissions.clear()
-            with suppress(Empty):
-                self._inbox.get(timeout=FRAME_SECONDS)()
+            self._wait(FRAME_SECONDS)
+
+    def _wait(self, seconds: float) -> None:
+        with suppress(Empty):
+            self._inbox.get(timeout=seconds)()
 
     def _run(self) -> None:
         framed = 0.0
         while True:
             if not self._engine.busy:
-                self._inbox.get()()
+                self._wait(IDLE_SECONDS)
             for _ in range(self._inbox.qsize()):
                 self._inbox.get()()
             if self._engine.busy:

@@ -59,7 +59,10 @@ def serving(model, *flags, key=None, environment=None, status=0):
             yield Server(model, process, json.loads(ready)["url"], key)
         finally:
             process.terminate()
-            log = process.communicate()[1].decode()
+            try:
+                log = process.communicate(timeout=60)[1].decode()
+            finally:
+                process.kill()
     assert process.returncode == status and "Traceback" not in log, log
 
 

@@ -7,7 +7,9 @@ import numpy as np
 import openai
 import pytest
 
+from gabctl.data import open_shards
 from gabctl.formats import load_model
+from gabctl.infer.saved import load_chat
 from tests.conftest import FIXTURES
 from tests.infer import models
 from tests.infer.models import ANSWER, ANSWER_TEXT, TRACE_TEXT
@@ -19,6 +21,10 @@ TOOL = {"type": "function", "function": {"name": "now", "parameters": {"type": "
 def joined(chunks, field, index=0):
     deltas = [choice.delta for chunk in chunks for choice in chunk.choices if choice.index == index]
     return "".join(getattr(delta, field, None) or "" for delta in deltas)
+
+
+def cached(server, messages, **more):
+    return server.chat(messages, max_tokens=1, **more).usage.prompt_tokens_details.cached_tokens
 
 
 def test_the_model_is_listed_without_its_path(polite):
@@ -84,11 +90,12 @@ def test_what_chat_apps_send_unasked_gets_a_plain_answer(polite):
         ("tool_choice", "required"),
         ("tool_choice", {"type": "function", "function": {"name": "now"}}),
         ("function_call", {"name": "now"}),
-        ("response_format", {"type": "json_object"}),
+        ("response_format", {"type": "json_schema"}),
+        ("response_format", {"type": "grammar"}),
         ("modalities", ["text", "audio"]),
         ("web_search_options", {}),
         ("messages", [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]),
-        ("messages", [{"role": "tool", "content": "noon"}]),
+        ("messages", [{"role": "function", "content": "noon"}]),
         ("messages", [{"role": "king", "content": "Hi"}]),
         ("messages", [{"role": "user"}]),
         ("messages", []),
@@ -147,8 +154,81 @@ def test_samples_differ_unless_they_share_a_seed(chaotic):
 def test_a_later_turn_reuses_the_cached_prefix(chaotic):
     messages = [{"role": "user", "content": "Tell me of the king and of the river, if you would."}]
     first = chaotic.chat(messages, max_tokens=2)
-    second = chaotic.chat([*messages, {"role": "assistant", "content": "No."}, *messages], max_tokens=2)
-    assert second.usage.prompt_tokens_details.cached_tokens >= first.usage.prompt_tokens
+    turns = [{"role": "assistant", "content": text} for text in ("A guess.", first.choices[0].message.content)]
+    guessed, second, again = (cached(chaotic, [*messages, turns[n], *messages]) for n in (0, 1, 1))
+    assert second >= first.usage.prompt_tokens and guessed == again == 0
+
+
+@pytest.mark.parametrize("field", ["user", "prompt_cache_key", "safety_identifier"])
+def test_a_prefix_is_reused_only_for_the_caller_that_sent_it(chaotic, field):
+    secret, callers = "The word that opens the gate is swordfish.", [{field: "a"}, {field: "b"}, {}, {}, {field: "a"}]
+    assert [cached(chaotic, secret, **caller) > 0 for caller in callers] == [False] * 4 + [True]
+    usages = [chaotic.complete(secret, max_tokens=1, extra_body=caller).usage for caller in callers]
+    assert [usage.prompt_tokens_details.cached_tokens > 0 for usage in usages] == [False] * 4 + [True]
+
+
+def test_with_thinking_off_no_trace_starts_even_in_a_model_that_always_thinks(tmp_path):
+    chain = ["<|assistant|>", "<think>", b"Hm", "</think>", b"Yes", "<|end|>"]
+    with serving(models.scripted(tmp_path / "m.safetensors", [chain])) as server:
+        assert server.chat().choices[0].message.reasoning_content == "Hm"
+        for off in (
+            {"reasoning_effort": "none"},
+            {"chat_template_kwargs": {"enable_thinking": False}},
+            {"think_budget": 0},
+        ):
+            for choice in server.chat(n=20, max_tokens=8, seed=1, extra_body=off).choices:
+                assert choice.message.reasoning_content is None and "think>" not in choice.message.content
+
+
+@pytest.mark.parametrize("field", ["reasoning_content", "reasoning", "thinking"])
+def test_an_earlier_replys_trace_is_read(chaotic, field):
+    def answer(**reply):
+        question = {"role": "user", "content": "Hi"}
+        found = chaotic.chat([question, {"role": "assistant", **reply}, question], temperature=0, max_tokens=6)
+        return found.choices, found.usage.prompt_tokens
+
+    assert answer(content="Yes", **{field: "Hm"}) == answer(content="<think>Hm</think>Yes") != answer(content="Yes")
+
+
+def test_the_settings_of_llama_cpp_mean_the_same_here(chaotic):
+    def text(**fields):
+        return chaotic.chat(max_tokens=30, extra_body=fields).choices[0].message.content
+
+    assert text(seed=-1) != text(seed=-1)
+    penalised = text(temperature=0, repeat_penalty=5)
+    assert penalised == text(temperature=0, repetition_penalty=5) != text(temperature=0)
+
+
+def test_a_lone_surrogate_is_named(polite):
+    def post(text):
+        body = json.dumps({"messages": [{"role": "user", "content": text}]}).encode()
+        return polite.client.post("/chat/completions", content=body, cast_to=object)
+
+    for text, half in ("🙂 \ud83d", "ud83d"), ("\ude42 b", "ude42"), ("\ud83d\n", "ud83d"):
+        with pytest.raises(openai.BadRequestError, match=rf"lone surrogate, \\+{half}"):
+            post(text)
+    assert post("🙂 \\ud83d")["choices"]
+
+
+def test_the_responses_api_says_what_to_call_instead(polite):
+    with pytest.raises(openai.NotFoundError, match="/v1/chat/completions instead"):
+        polite.client.responses.create(model="any", input="Hi")
+
+
+def test_a_chat_that_opens_with_a_greeting_has_the_ids_of_training(chaotic, gabctl):
+    path = FIXTURES.parent / "data" / "inputs" / "greeting-first.jsonl"
+    *messages, _ = json.loads(path.read_text())["messages"]
+    gabctl("shard", path, "--chat", "-v", chaotic.model, "-o", "shards")
+    ((ids, scored),) = open_shards("shards").train
+    prompt = ids[: np.flatnonzero(~scored)[-1] + 1].tolist()
+    model = load_model(chaotic.model)
+    expected = model.vocabulary.decode(models.uncached(model, prompt, 8)).decode(errors="replace")
+
+    served = chaotic.chat(messages, temperature=0, max_tokens=8)
+    assert (served.choices[0].message.content, served.usage.prompt_tokens) == (expected, len(prompt))
+    loaded = load_chat(path, model.vocabulary, CONTEXT)  # as the terminal's /load does
+    loaded.ask(loaded.undo())
+    assert loaded.prompt(8).ids == prompt
 
 
 def test_biases_and_penalties_move_the_choice(chaotic):

@@ -2,8 +2,10 @@
 
 import json
 import random
+import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
+from urllib.parse import urlsplit
 
 import openai
 import psutil
@@ -11,6 +13,8 @@ import pytest
 
 from gabctl.formats import load_model
 from gabctl.serve.app import BODY_BYTES
+from gabctl.serve.connections import HEADER_SECONDS
+from gabctl.serve.running import SPARE_CONNECTIONS
 from tests.infer import models
 from tests.serve.conftest import serving
 
@@ -84,6 +88,35 @@ def test_a_key_is_checked_a_full_queue_refuses_and_a_client_that_leaves_frees_it
             server.wait_for_replies(0)
             assert len(server.chat(max_tokens=2, n=3).choices) == 3
             server.wait_for_replies(0)
+
+
+def test_clients_that_stall_block_nobody_and_are_dropped(tmp_path):
+    with (
+        serving(models.polite(tmp_path / "m.safetensors"), "--parallel", 1, "--queue", 0) as server,
+        ExitStack() as stack,
+    ):
+        url, head = urlsplit(server.url), f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\n".encode()
+        for sent in head + b"Content-Length: 9\r\n\r\n", head:
+            stack.close()
+            stalled = [stack.enter_context(socket.socket()) for _ in range(SPARE_CONNECTIONS + 10)]
+            for connection in stalled:
+                connection.connect((url.hostname, url.port))
+                connection.sendall(sent)
+            assert server.chat().choices[0].message.content == models.ANSWER_TEXT
+        stalled[-1].settimeout(HEADER_SECONDS + 30)
+        assert stalled[-1].recv(1) == b""
+
+
+def test_the_time_to_build_a_prompt_grows_no_faster_than_its_turns(polite):
+    def seconds(turns):
+        messages = [{"role": ("user", "assistant")[n % 2], "content": f"Turn {n}"} for n in range(turns + 1)]
+        process = psutil.Process(polite.process.pid)
+        before = sum(process.cpu_times()[:2])
+        assert polite.chat([{"role": "system", "content": "Be brief."}, *messages]).dropped_messages > turns - 100
+        return sum(process.cpu_times()[:2]) - before
+
+    seconds(200)
+    assert seconds(8000) < 1
 
 
 def test_a_thousand_mixed_requests_get_their_own_replies_in_steady_memory(chaotic):
