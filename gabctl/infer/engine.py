@@ -17,7 +17,7 @@ from gabctl.infer.logprobs import logprobs_of
 from gabctl.infer.reply import Piece, Reply
 from gabctl.infer.settings import Settings
 from gabctl.infer.slots import Slot, Slots
-from gabctl.infer.speculation import Drafter, Planner
+from gabctl.infer.speculation import LONGEST_DRAFT, Drafter, Planner
 from gabctl.model import Transformer
 from gabctl.tokenizer import Vocabulary
 
@@ -153,13 +153,15 @@ class Engine:
 
     def _drafts(self) -> dict[Reply, list[int]]:
         """None while replies wait to join a batch: drafts would change when they do, and so how it is rounded."""
-        if (self._waiting and self._slots.count > 1) or len(self._running) >= self._planner.most_rows:
+        if not self._drafters or (self._waiting and self._slots.count > 1):
+            return {}
+        if self._planner.too_many(len(self._running)):
             return {}
         guesses = {}
         for reply, drafter in self._drafters.items():
             slot = self._running[reply]
             room = min(self.context - slot.length, reply.limit - len(reply.tokens) - 1)
-            guesses[reply] = drafter.guess(slot.ids[: slot.length], min(room, self._planner.most_rows - 1))
+            guesses[reply] = drafter.guess(slot.ids[: slot.length], min(room, LONGEST_DRAFT))
         return self._planner.choose(guesses, len(self._running))
 
     def _run_ahead(self, ids: mx.array) -> None:

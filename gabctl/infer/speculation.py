@@ -11,9 +11,11 @@ import numpy as np
 _USUAL_CHANCES = 0.12, 0.35, 0.55, 0.66, 0.76, 0.83, 0.87, 0.9, 0.92, 0.93, 0.94, 0.95
 _LONGEST_MATCH = len(_USUAL_CHANCES)
 _TRUST = 6  # the guesses that the usual chance counts as
+_BENEFIT = 4  # of the doubt, in right guesses
 _MEMORY = 0.98  # what each guess leaves of the earlier ones' weight
 
 _ROWS = 2, 4, 8, 16  # in a step with drafts. They are few, because each is recorded or compiled when it is first used
+LONGEST_DRAFT = _ROWS[-1] - 1
 _LEAST_GAIN = 1.15  # the estimates are rough
 # Recording a new size takes about four plain steps. Its first use is charged one, until so many have been taken.
 _LONG_LIVED = 600
@@ -34,8 +36,8 @@ class Drafter:
     """
 
     def __init__(self) -> None:
-        self._chances = list(_USUAL_CHANCES)
-        self._weights = [float(_TRUST)] * _LONGEST_MATCH
+        self._hits, self._tries = [0.0] * _LONGEST_MATCH, [0.0] * _LONGEST_MATCH  # by the length of the match
+        self._all_hits = self._usual_hits = 0.0
         self._expected: deque[int] = deque()
         self._matched = 0
 
@@ -53,15 +55,20 @@ class Drafter:
         ids = (following * most)[:most]  # a match that runs into the end of the text is a loop
         self._expected.extend(ids)
         self._matched = matched
-        chances = (self._chances[matched - 1 :] + self._chances[-1:] * most)[:most]
-        return Guess(ids, list(accumulate(chances, mul)))
+        # Where matches of other lengths have been disappointing, less is expected of this one too.
+        trust = _TRUST * min((self._all_hits + _BENEFIT) / (self._usual_hits + _BENEFIT), 1)
+        counts = zip(self._hits, self._tries, _USUAL_CHANCES, strict=True)
+        chances = [(hits + trust * usual) / (tries + _TRUST) for hits, tries, usual in counts][matched - 1 :]
+        return Guess(ids, list(accumulate((chances + chances[-1:] * most)[:most], mul)))
 
     def learn(self, token: int) -> None:
         if not self._expected:
             return
         right, index = self._expected.popleft() == token, min(self._matched, _LONGEST_MATCH) - 1
-        self._weights[index] = self._weights[index] * _MEMORY + 1
-        self._chances[index] += (right - self._chances[index]) / self._weights[index]
+        self._hits[index] = self._hits[index] * _MEMORY + right
+        self._tries[index] = self._tries[index] * _MEMORY + 1
+        self._all_hits = self._all_hits * _MEMORY + right
+        self._usual_hits = self._usual_hits * _MEMORY + _USUAL_CHANCES[index]
         self._matched += 1
         if not right:
             self._expected.clear()
@@ -72,8 +79,6 @@ class Planner:
 
     A GPU's steps are not timed: a step with drafts may round differently there, and timings would not repeat.
     """
-
-    most_rows = _ROWS[-1]
 
     def __init__(self, *, timed: bool, mixture: bool) -> None:
         self._timed, self._steps = timed, 0
@@ -88,6 +93,10 @@ class Planner:
         if rows in self._used:
             self._seconds.setdefault(rows, deque(maxlen=4)).append(seconds)
         self._used.add(rows)
+
+    def too_many(self, sequences: int) -> bool:
+        """Whether a batch is so large that drafts would not pay even if all were right, so need not be looked for."""
+        return sequences > 1 and _ROWS[-1] / sequences <= _LEAST_GAIN * self._cost(_ROWS[-1], sequences)
 
     def choose[Key](self, guesses: dict[Key, Guess], sequences: int) -> dict[Key, list[int]]:
         offers = [(chance, key) for key, guess in guesses.items() for chance in guess.chances]

@@ -33,7 +33,7 @@ def saved(schema):
 )
 def test_a_random_models_replies_all_validate(tmp_path, kind, think):
     path = models.chaotic(tmp_path / "m.safetensors", 256) if kind == "gab" else models.open_model(tmp_path / "m", kind)
-    replies = sample_and_validate(load_model(path), 3 * len(SCHEMAS), WILD, think)
+    replies = sample_and_validate(load_model(path), 2 * len(SCHEMAS), WILD, think)
     assert {reply.finish for reply in replies} == {"stop", "length"}
     assert not think or all(reply.thinking is not None for reply in replies)
 

@@ -1,7 +1,13 @@
-"""Greedy replies of a published model, beside those of Transformers."""
+"""A published model's replies: beside those of Transformers, under schemas, and with speculation."""
 
 import pytest
 
+from gabctl.formats import load_model
+from gabctl.infer.engine import Engine
+from gabctl.infer.one_shot import reply_to
+from gabctl.infer.question_files import chat_of
+from gabctl.infer.settings import Settings
+from tests.infer.schemas import SCHEMAS, sample_and_validate
 from tests.infer.test_generate import lines
 from tests.serve.conftest import serving
 
@@ -34,3 +40,25 @@ def test_chat_and_serve_give_the_replies_of_transformers_over_several_turns(gabc
     assert "Paris" in expected[0] and turns[0]["finish_reason"] == "stop"
     with serving(folder, *flags) as server:
         assert server.chat(messages[:-1]).choices[0].message.content == expected[-1]
+
+
+def test_sampled_replies_to_varied_schemas_validate(real_model):
+    replies = sample_and_validate(load_model(real_model(MODEL)), len(SCHEMAS), Settings(seed=0, max_tokens=36))
+    assert any(reply.finish == "stop" for reply in replies)
+
+
+def test_speculation_leaves_a_copied_text_and_its_logprobs_as_they_were(real_model):
+    model = load_model(real_model(MODEL))
+    text = "The harbour town woke early that winter. Fishermen carried lanterns down the frozen steps, while the baker "
+    text += "opened her shutters and set out the first loaves. By seven the ferry had left for the island."
+
+    def copy(speculate):
+        engine = Engine(model.transformer, model.vocabulary)
+        settings = Settings(temperature=0, speculate=speculate, max_tokens=40)
+        reply = reply_to(engine, chat_of(f"Repeat the following text exactly, word for word:\n\n{text}"), settings)
+        reply.logprobs = 0
+        return next(engine.finish_all([reply]))
+
+    plain, drafted = copy(False), copy(True)
+    assert (drafted.text, drafted.token_logprobs) == (plain.text, plain.token_logprobs)
+    assert drafted.accepted > 5
