@@ -10,7 +10,7 @@ import numpy as np
 from gabctl import ops
 from gabctl.formats.adapters import adapted_weights
 from gabctl.formats.memory_maps import release
-from gabctl.formats.model_file import StoredModel, cast_releasing, expert_part
+from gabctl.formats.model_file import StoredModel, cast_releasing
 from gabctl.formats.provenance import tuned_to_chat
 from gabctl.formats.reader import open_model_file, own_vocabulary
 from gabctl.formats.sources.model_name import find_model
@@ -47,7 +47,7 @@ def placed_weights(stored: StoredModel, dtype: ops.Dtype | None) -> dict[str, op
     for name, tensor in tensors(stored.config).items():
         weight, wanted = weights[name], stored.cast_to(dtype) if tensor.is_matrix else None
         if tensor.stacked and (wanted or isinstance(weight, tuple)):
-            weights[name] = tuple(_runnable(expert_part(weight, e), wanted) for e in range(stored.config.experts))
+            weights[name] = tuple(_runnable(weight[e], wanted) for e in range(stored.config.experts))
         elif not isinstance(weight, tuple):
             weights[name] = _runnable(weight, wanted)
     return {name: ops.place(weight) for name, weight in weights.items()}

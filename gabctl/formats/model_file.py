@@ -169,10 +169,7 @@ class Format:
         return bool(self.bits) and dtype == "q4" != source.dtype
 
 
-def expert_part(weight: ops.Stored, expert: int | slice) -> ops.Part:
-    """One expert of a stack, or some rows of a matrix."""
-    if isinstance(weight, ops.Quantized):
-        return ops.Quantized(weight.codes[expert], weight.scales[expert], weight.biases[expert], weight.columns)
+def expert_part(weight: ops.Stored, expert: int) -> ops.Part:
     return weight[expert]
 
 
@@ -187,7 +184,7 @@ def parts(stored: StoredModel, dtype: ops.Dtype | None) -> Iterator[tuple[str, o
         weight, wanted = stored.weights[name], stored.cast_to(dtype) if tensor.is_matrix else "f32"
         if tensor.stacked:
             for expert in range(stored.config.experts):
-                yield file_name(name, expert), expert_part(weight, expert), wanted
+                yield file_name(name, expert), weight[expert], wanted
         else:
             assert not isinstance(weight, tuple)
             yield name, weight, wanted

@@ -39,6 +39,10 @@ class Quantized:
     def nbytes(self) -> int:
         return self.codes.nbytes + self.scales.nbytes + self.biases.nbytes
 
+    def __getitem__(self, index: int | slice) -> Quantized:
+        """One expert of a stack, or some rows of a matrix."""
+        return Quantized(self.codes[index], self.scales[index], self.biases[index], self.columns)
+
     def unpacked(self) -> np.ndarray:
         """The codes, a byte each, as `[..., out, groups, GROUP]`."""
         bits = self.bits

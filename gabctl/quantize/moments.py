@@ -10,7 +10,7 @@ import numpy as np
 
 from gabctl import ops
 from gabctl.errors import InputError
-from gabctl.formats import StoredModel, expert_part, placed_weights, release
+from gabctl.formats import StoredModel, placed_weights, release
 from gabctl.formats.memory_maps import ProgressBar
 from gabctl.model import Transformer
 from gabctl.model.tensors import EMBEDDING, OUTPUT
@@ -103,7 +103,7 @@ class Walk:
 
     def _weight(self, name: str, expert: int | None = None) -> np.ndarray | None:
         weight = self._stored.weights.get(name)
-        return None if weight is None else ops.to_float32(weight if expert is None else expert_part(weight, expert))
+        return None if weight is None else ops.to_float32(weight if expert is None else weight[expert])
 
     def _attention(self, block: Block, name: str) -> tuple[list[Moments], list[Moments]]:
         """With an identity in place of its output matrix, attention gives what that matrix would read."""
@@ -147,7 +147,8 @@ class Walk:
                 for part in ("up_proj.weight", "gate_proj.weight", "up_bias", "down_proj.weight")
             )
             assert up is not None and down is not None
-            tokens, importance, shares = (array[chunk] for array in routes[expert])
+            tokens, importance, shares = routes[expert]
+            tokens, importance, shares = tokens[chunk], importance[chunk], shares[chunk]
             own = x[tokens]
             inner = activation(own @ up.T + (0 if bias is None else bias), None if gate is None else own @ gate.T)
             return tokens, inner @ down.T * shares[:, None], _moments(own, importance), _moments(inner, importance)

@@ -73,5 +73,5 @@ def sensitivities(stored: StoredModel, text: np.ndarray, pool: Executor, progres
             advance(len(row))
     for weight in stored.weights.values():
         release(weight)
-    scored = max(np.count_nonzero(targets >= 0), 1)
+    scored = int(np.count_nonzero(targets >= 0)) or 1
     return {name: cost / (2 * scored * shapes[name][-1]) for name, cost in costs.items()}

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from gabctl import ops
-from gabctl.formats import StoredModel, expert_part
+from gabctl.formats import StoredModel
 from gabctl.model.tensors import EMBEDDING, OUTPUT
 from gabctl.quantize.moments import Layer, Moments
 from gabctl.quantize.rounding import Rounder
@@ -41,7 +41,7 @@ class Site:
 
 
 def rows_of(part: ops.Part, rows: slice) -> np.ndarray:
-    return ops.to_float32(expert_part(part, rows))
+    return ops.to_float32(part[rows])
 
 
 def spread(part: ops.Part, count: int) -> slice:
@@ -85,7 +85,7 @@ def _vocabulary_sites(stored: StoredModel, layer: Layer) -> list[Site]:
 
 def _part(stored: StoredModel, name: str, expert: int | None) -> ops.Part:
     weight = stored.weights[name]
-    return weight if expert is None and not isinstance(weight, tuple) else expert_part(weight, expert or 0)
+    return weight if expert is None and not isinstance(weight, tuple) else weight[expert or 0]
 
 
 def sites_of(stored: StoredModel, layer: Layer) -> tuple[list[Site], dict[str, np.ndarray]]:

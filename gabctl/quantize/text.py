@@ -121,7 +121,7 @@ def read_text(inputs: Sequence[str], reading: Reading, model: ModelFile) -> Iter
 def choose_text(documents: Iterable[np.ndarray], config: ModelConfig) -> np.ndarray:
     """Rows drawn evenly from all the documents, joined end to end. There are fewer if the text is short."""
     count, length = text_shape(config)
-    rows, rest, seen, random = [], np.empty(0, np.int32), 0, np.random.default_rng(0)
+    rows, rest, seen, random = list[np.ndarray](), np.empty(0, np.int32), 0, np.random.default_rng(0)
     for ids in documents:
         rest = np.concatenate([rest, ids.astype(np.int32)])
         while len(rest) >= length:
