@@ -88,6 +88,13 @@ def test_neither_digits_nor_white_space_go_on_for_ever(tmp_path):
         assert 20 < len(answer) < 40 and answer.endswith("]")
 
 
+def test_digits_in_a_string_or_in_free_text_are_not_limited(tmp_path):
+    model = package.load(models.scripted(tmp_path / "m.safetensors", [[b'"', b"7", b"7"]]))
+    free = Constraint(model.loaded.vocabulary, "start: /.*/")
+    for held in {"schema": text(pattern="^[0-9]*$")}, {"constraint": free}:
+        assert "7" * 30 in model.generate("7", temperature=0, max_tokens=40, **held)
+
+
 def test_a_limit_below_the_shortest_answer_cuts_it_off(gabctl):
     result = gabctl("generate", "Hi", "-m", MOE, *saved(SCHEMAS[1]), "--max-tokens", 3, "--json")
     assert (len(result.json["token_ids"]), result.json["finish_reason"]) == (3, "length")

@@ -33,6 +33,10 @@ class Endings:
     def completes(self, matcher: LLMatcher, ids: list[int]) -> bool:
         return matcher.validate_tokens([*ids, self._tokens.size]) > len(ids)
 
+    def in_text(self, matcher: LLMatcher) -> bool:
+        """Whether a tilde could come next, which is no part of JSON's own syntax."""
+        return matcher.validate_tokens(self._tilde) > 0
+
     def find(self, matcher: LLMatcher) -> list[int] | None:
         """An ending from where the matcher stands, if one is found. It closes whatever it can, as soon as it can."""
         matcher, ending, used = matcher.deep_copy(), list[int](), Counter[int]()

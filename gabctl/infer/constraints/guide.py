@@ -97,7 +97,10 @@ class Guide:
         return self._size <= room
 
     def _in_long_number(self) -> bool:
-        return bool(_LONG_NUMBER.search(self._text[-20:])) and _ESCAPE.sub(b"", self._text).count(b'"') % 2 == 0
+        """Digits in free text or in a string are left alone."""
+        if not _LONG_NUMBER.search(self._text[-20:]) or self._endings.in_text(self._matcher):
+            return False
+        return _ESCAPE.sub(b"", self._text).count(b'"') % 2 == 0
 
     def _fail(self) -> None:
         reason = cause(self._matcher) or "the vocabulary has no token that may come next"
