@@ -149,7 +149,7 @@ def test_a_writer_in_another_container_is_known_by_its_lock(gabctl):
     "arguments",
     [
         ["convert", MOE],
-        ["convert", MOE, "--to", "transformers"],
+        *(["convert", MOE, "--to", program] for program in ("transformers", "ollama", "mlx")),
         [*LEARN, "-o"],
         ["shard", "-", "-v", MOE, "-o"],
         ["pretrain", RUN / "run/recipe.toml", "--data", RUN / "data", "-o"],

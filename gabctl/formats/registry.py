@@ -33,8 +33,10 @@ def format_of(name: str | Path) -> Format | None:
 
 def open_weights(path: Path, config: ModelConfig | None = None, router: RouterPlace | None = None) -> ModelFile:
     format = format_of(path)
-    if format is None or format.open is None:
+    if format is None:
         raise InputError(f"{path} is not a model file: its name must end in one of {MODEL_SUFFIXES}.")
+    if format.open is None:
+        raise InputError(f"gabctl writes files like {path}, but does not read them. Name the model that it came from.")
     return format.open(path, config, router)
 
 

@@ -1,5 +1,6 @@
 """GGUF files, run by the real llama.cpp."""
 
+import json
 from dataclasses import replace
 from pathlib import Path
 
@@ -46,6 +47,31 @@ def test_codes_of_4_and_5_bits_are_copied_exactly(gabctl, tmp_path):
     for name, tensor in zip(matrices, written, strict=True):
         theirs = gguf.dequantize(tensor.data, tensor.tensor_type)
         np.testing.assert_array_equal(theirs, ops.to_float32(mixed[name])[: len(theirs)], name)
+
+
+def test_eight_bits_can_be_rounded_to_four(gabctl, tmp_path):
+    gabctl("convert", random_model(tmp_path, *CASES["llama"]), "q8.safetensors", "--dtype", "q8")
+    for output in "out.gguf", "q4.safetensors":
+        gabctl("convert", "q8.safetensors", output, "--dtype", "q4", "--no-calibrate")
+    assert llama_kl("q4.safetensors", "out.gguf", PROSE) < 5e-3
+    assert "does not read them" in gabctl("chat", "-m", "out.gguf", status=2).stderr
+
+
+@pytest.mark.parametrize(("digits", "whole_words", "name"), [("", False, "qwen2"), ("{1,3}", True, "llama-bpe")])
+def test_qwens_and_llama_3s_splitting_is_recognised(gabctl, tmp_path, digits, whole_words, name):
+    path = write_tokenizer(tmp_path / "words", "dated") / "tokenizer.json"
+    fields = json.loads(path.read_text())
+    fields["model"]["ignore_merges"] = whole_words
+    fields["pre_tokenizer"]["pretokenizers"][0]["pattern"]["Regex"] = (
+        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
+        + digits
+        + r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    )
+    path.write_text(json.dumps(fields))
+    vocabulary, text = read_vocabulary(path), PROSE + "365 ships"
+    gabctl("convert", random_model(tmp_path, "llama", {}, vocabulary), "out.gguf")
+    assert keys_of("out.gguf")["tokenizer.ggml.pre"] == name
+    assert llama_tokenize("out.gguf", text) == vocabulary.encode(text).tolist()
 
 
 @pytest.mark.parametrize("experts", [0, 4])

@@ -3,6 +3,7 @@
 import datetime
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from gabctl import formats
@@ -54,6 +55,17 @@ def test_a_gab_that_never_saw_a_trace_is_not_made_to_think(gabctl, tmp_path, oll
         assert rendered(ollama, name, messages).encode() == formats.find_vocabulary(model).decode(
             expected(model, messages)
         )
+
+
+@pytest.mark.parametrize("case", ["gab", "gab mixture", "llama 3", "qwen2", "qwen3", "qwen3_moe", "granitemoe"])
+def test_ollamas_engines_predict_as_gabctl(gabctl, tmp_path, ollama, case):
+    """It runs Qwen3 in an engine of its own, and the others in an older llama.cpp."""
+    model, text = random_model(tmp_path, *CASES[case]), "The keeper counted ships before the storms"
+    body = {"model": ollama.create(gabctl, model, case), "prompt": text, "raw": True, "stream": False}
+    reply = ollama.request("/api/generate", body | {"logprobs": True, "options": {"temperature": 0, "num_predict": 8}})
+    ours = formats.load_model(model)
+    logits = np.array(ours.transformer.logits(ours.vocabulary.encode(text)))[-1, : ours.vocabulary.size]
+    assert reply["logprobs"][0]["logprob"] == pytest.approx(logits.max() - np.logaddexp.reduce(logits), abs=0.02)
 
 
 def test_a_model_that_was_never_tuned_continues_text(gabctl, tmp_path, ollama):

@@ -42,7 +42,7 @@ class Matrix:
         """Its bytes in a ggml type, a row of them for each row."""
         part = _take(self.part, self.rows)
         if kind in _AFFINE_TYPES.values():
-            quantized = part if isinstance(part, ops.Quantized) else cast_releasing(part, "q4")
+            quantized = cast_releasing(part, "q4" if kind == "Q4_1" else None)
             assert isinstance(quantized, ops.Quantized)
             encoded = self._around_codes(quantized, kind)
         elif part.shape == self.shape and self.factor == 1 and _FLOAT_TYPES.get(ops.dtype_of(part)) == kind:

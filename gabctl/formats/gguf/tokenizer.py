@@ -5,7 +5,6 @@ import re
 from typing import Any
 
 lazy import gguf
-lazy from tokenizers import Regex, pre_tokenizers
 
 from gabctl.formats.transformers.tokenizer import special_ids, tokenizer_json
 from gabctl.tokenizer import BytePairs, Characters, Vocabulary
@@ -29,7 +28,6 @@ _SPLITS = {
 }
 _TAKES_WHOLE_WORDS = "llama-bpe"  # the one that looks a piece up before it merges, as `ignore_merges` does
 _NEAREST_TO_GAB = "deepseek-v3"
-_PROBE = "She'LL say it's 1234567 (camelCase/x)...\n\n    if a  ==  9:\r\n\t_b.c()  \n 你好 abc你好 é\u0301 ½ 🙂!\n"
 _STOP_KEYS = "eos_token_id", "eot_token_id", "eom_token_id"
 
 
@@ -44,20 +42,28 @@ def _is_sentence_piece(vocabulary: Vocabulary) -> bool:
     return vocabulary.kind.startswith("SentencePiece")
 
 
+def _expressions(step: Any) -> list[str]:
+    """Those that a pre-tokenizer of `tokenizer.json` splits by, one after the other."""
+    match step:
+        case {"type": "Sequence", "pretokenizers": list(steps)}:
+            return [expression for inner in steps for expression in _expressions(inner)]
+        case {"type": "ByteLevel", "add_prefix_space": False}:
+            return [_GPT2] if step.get("use_regex", True) else []
+        case {"type": "Digits", "individual_digits": True}:
+            return [r"\p{N}"]
+        case {"type": "Split", "pattern": {"Regex": str(expression)}, "behavior": "Isolated", "invert": False}:
+            return [expression]
+    return ["unknown"]
+
+
 def _split_name(vocabulary: Vocabulary) -> str | None:
     """The way of llama.cpp's that splits a text as this vocabulary does."""
-    if not isinstance(vocabulary, PretrainedVocabulary):
+    if isinstance(vocabulary, BytePairs):
         return _NEAREST_TO_GAB
-    tokenizer = vocabulary.backend.marked
-    if tokenizer.pre_tokenizer is None:
-        return None
-    ours = [from_alphabet(piece) for piece, _ in tokenizer.pre_tokenizer.pre_tokenize_str(_PROBE)]
-    for name, patterns in _SPLITS.items():
-        split = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns])
-        merges_alike = tokenizer.model.ignore_merges == (name == _TAKES_WHOLE_WORDS)
-        if merges_alike and ours == [piece.encode() for piece, _ in split.pre_tokenize_str(_PROBE)]:
-            return name
-    return None
+    fields = _fields(vocabulary)
+    whole_words = bool(fields["model"].get("ignore_merges"))
+    fitting = (name for name, split in _SPLITS.items() if split == _expressions(fields.get("pre_tokenizer")))
+    return next((name for name in fitting if whole_words == (name == _TAKES_WHOLE_WORDS)), None)
 
 
 def objection(vocabulary: Vocabulary) -> str | None:

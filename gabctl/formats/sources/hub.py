@@ -115,7 +115,7 @@ def _download(name: str, progress: ProgressBar, vocabulary_only: bool) -> Path:
             get(shard)
         return path
 
-    if file_named and not format_of(file_named):
+    if file_named and not ((format := format_of(file_named)) and format.open):
         raise InputError(f"{name} names no model file: its name must end in one of {MODEL_SUFFIXES}.")
     path = _choose(_screen(sizes, name, get, vocabulary_only), name, vocabulary_only, get_with_companions)
     if path is None:

@@ -26,7 +26,7 @@ _MARK = "gabctl_export_version"
 TORCH_DTYPES = {"f32": "float32", "bf16": "bfloat16", "f16": "float16"}
 _CHAT = """\
 messages = [{"role": "user", "content": "Why is the sky blue?"}]
-inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, enable_thinking=True, return_tensors="pt")
+inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
 """
 _PLAIN = 'inputs = tokenizer("The river", return_tensors="pt")\n'
 _REMOTE_CLASSES = {

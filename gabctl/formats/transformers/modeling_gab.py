@@ -21,22 +21,22 @@ def _norm(config: GabConfig) -> nn.Module:
     return kind(config.hidden_size, eps=config.rms_norm_eps)
 
 
-def _turns(config: GabConfig, positions: Tensor) -> Tensor:
+def _rope_table(config: GabConfig, positions: Tensor) -> Tensor:
     """The cosine and sine of each channel pair's angle, `[rows, length, 1, head size / 2, 2]`."""
     channels = torch.arange(0, config.head_dim, 2, device=positions.device, dtype=torch.float32)
     angles = positions[..., None, None] * config.rope_theta ** (-channels / config.head_dim)
     return torch.stack((angles.cos(), angles.sin()), -1)
 
 
-def _rope(x: Tensor, turns: Tensor) -> Tensor:
-    """Turn channels (2i, 2i+1) of x `[rows, length, heads, head size]`; not Llama's split halves."""
+def _rope(x: Tensor, rotations: Tensor) -> Tensor:
+    """Rotate channels (2i, 2i+1) of x `[rows, length, heads, head size]`; not Llama's split halves."""
     pairs = x.float().unflatten(-1, (-1, 2))
     if torch.compiler.is_compiling():  # the compiler fuses real arithmetic only; uncompiled, complex is one pass
-        (a, b), (cos, sin) = pairs.unbind(-1), turns.unbind(-1)
-        turned = torch.stack((a * cos - b * sin, a * sin + b * cos), -1)
+        (a, b), (cos, sin) = pairs.unbind(-1), rotations.unbind(-1)
+        rotated = torch.stack((a * cos - b * sin, a * sin + b * cos), -1)
     else:
-        turned = torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(turns))
-    return turned.flatten(-2).to(x.dtype)
+        rotated = torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(rotations))
+    return rotated.flatten(-2).to(x.dtype)
 
 
 class GabAttention(nn.Module):
@@ -50,9 +50,9 @@ class GabAttention(nn.Module):
         self.o_proj = nn.Linear(inner, config.hidden_size, bias=config.family == "wikigpt")
         self.o_proj.fan_in = config.head_dim  # each head owns an output matrix in the original
 
-    def forward(self, x: Tensor, turns: Tensor, mask: Tensor | None, cache: Cache | None) -> Tensor:
+    def forward(self, x: Tensor, rotations: Tensor, mask: Tensor | None, cache: Cache | None) -> Tensor:
         q, k, v = (part(x).unflatten(-1, (self.heads, -1)) for part in (self.q_proj, self.k_proj, self.v_proj))
-        q, k, v = _rope(q, turns).transpose(1, 2), _rope(k, turns).transpose(1, 2), v.transpose(1, 2)
+        q, k, v = _rope(q, rotations).transpose(1, 2), _rope(k, rotations).transpose(1, 2), v.transpose(1, 2)
         if cache is not None:
             k, v = cache.update(k, v, self.layer)
         dropout = self.dropout if self.training else 0.0
@@ -142,13 +142,19 @@ class GabBlock(nn.Module):
         self.dropout = nn.Dropout(config.dropout)
 
     def forward(
-        self, h: Tensor, turns: Tensor, mask: Tensor | None, real: Tensor | None, cache: Cache | None, with_loss: bool
+        self,
+        h: Tensor,
+        rotations: Tensor,
+        mask: Tensor | None,
+        real: Tensor | None,
+        cache: Cache | None,
+        with_loss: bool,
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """`real` lists the tokens that are not padding, if some are.
 
         Returns the new state and, of a mixture, the router's logits and the routing loss.
         """
-        h = h + self.dropout(self.self_attn(self.input_layernorm(h), turns, mask, cache))
+        h = h + self.dropout(self.self_attn(self.input_layernorm(h), rotations, mask, cache))
         x = self.post_attention_layernorm(h)
         if not isinstance(self.mlp, GabMixture):
             return h + self.dropout(self.mlp(x)), None, None
@@ -214,7 +220,7 @@ class GabModel(GabPreTrainedModel):
             position_ids = torch.arange(length, device=h.device)[None] + (
                 0 if cache is None else cache.get_seq_length()
             )
-        turns = _turns(self.config, position_ids)
+        rotations = _rope_table(self.config, position_ids)
         real = None
         if with_loss and attention_mask is not None and attention_mask.ndim == 2:
             real = attention_mask[:, -length:].flatten().nonzero()[:, 0]
@@ -223,7 +229,7 @@ class GabModel(GabPreTrainedModel):
         for block in self.layers:
             if output_hidden_states:
                 states.append(h)
-            h, logits, loss = block(h, turns, mask, real, cache, with_loss)
+            h, logits, loss = block(h, rotations, mask, real, cache, with_loss)
             if loss is not None:
                 routed.append(logits)
                 losses.append(loss)
