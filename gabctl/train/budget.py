@@ -11,7 +11,7 @@ import psutil
 from gabctl import ops
 from gabctl.errors import InputError
 from gabctl.formats import StoredModel
-from gabctl.model import count_parameters
+from gabctl.model import ModelConfig, count_parameters
 from gabctl.train.optimizers import make_optimizer
 from gabctl.train.parameters import Parameters, Shapes
 from gabctl.train.recipe.schema import TrainSettings
@@ -50,15 +50,20 @@ def _fuses_attention(model: StoredModel, settings: TrainSettings) -> bool:
     return not masked and suited and ampere and settings.precision == "bf16"
 
 
+def token_bytes(config: ModelConfig) -> int:
+    """What the blocks keep of one token for the backward pass."""
+    hidden = (3 if config.activation == "swiglu" else 2) * config.hidden
+    return 4 * config.layers * (10 * config.dim + hidden * (config.experts_per_token if config.experts else 1))
+
+
 def _activation_bytes(model: StoredModel, settings: TrainSettings) -> int:
     """What the forward pass of one micro-batch keeps for the backward pass."""
     config, row = model.config, _longest_row(settings)
-    tokens, matrices = max(settings.micro_tokens, row), 3 if config.activation == "swiglu" else 2
-    block = 10 * config.dim + matrices * config.hidden * (config.experts_per_token if config.experts else 1)
+    tokens = max(settings.micro_tokens, row)
     if ops.current_device() == "gpu":  # the definitions keep copies of all the logits
-        scores = 0 if _fuses_attention(model, settings) else config.heads * row
-        return 4 * tokens * (config.layers * (block + scores) + 3 * config.vocab)
-    return 4 * (tokens * config.layers * block + min(tokens, _LOGIT_ROWS) * config.vocab)
+        scores = 0 if _fuses_attention(model, settings) else config.layers * config.heads * row
+        return tokens * (token_bytes(config) + 4 * (scores + 3 * config.vocab))
+    return tokens * token_bytes(config) + 4 * min(tokens, _LOGIT_ROWS) * config.vocab
 
 
 def estimate(parameters: Parameters) -> Budget:

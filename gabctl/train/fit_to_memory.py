@@ -8,7 +8,7 @@ from msgspec.structs import replace as changed
 
 from gabctl import ops
 from gabctl.formats import StoredModel
-from gabctl.model import count_parameters
+from gabctl.model import ModelConfig, count_parameters
 from gabctl.runs.folder import Kind
 from gabctl.train import budget
 from gabctl.train.parameters import choose_parameters
@@ -19,7 +19,7 @@ _RANK = 16
 _SPARE_MEMORY = 0.8  # all weights are chosen only if they leave room for other programs
 # Adapters hold all that so few tokens can teach, and save time that matters from this many parameters on.
 _LITTLE_DATA, _LARGE_MODEL = 10_000_000, 100_000_000
-_ADAPTERS_ACTIVATIONS = 1.25e9  # bytes. A CPU gains little from more, and adapters are chosen to save memory
+_CPU_ACTIVATIONS = 1_000_000_000  # bytes. A CPU gains little from more, and adapters are chosen to save memory
 
 
 class Workers(NamedTuple):
@@ -30,11 +30,17 @@ class Workers(NamedTuple):
 ONE_WORKER = Workers()
 
 
+def light_row(config: ModelConfig) -> int:
+    """Conversations are not packed into longer rows than this, since a micro-batch cannot be less than a row."""
+    with_logits = budget.token_bytes(config) + 4 * config.vocab
+    return _CPU_ACTIVATIONS // with_logits if ops.current_device() == "cpu" else config.context
+
+
 def _with_micro_batch(model: StoredModel, recipe: Recipe, workers: Workers) -> tuple[Recipe, int]:
     """The default is halved until it fits, down to one row. Also returns the memory that it then needs."""
     tokens = recipe.train.micro_tokens or defaults.largest_micro_batch(recipe.train, workers.total)
     smallest = recipe.train.micro_tokens or recipe.train.longest_context
-    most = _ADAPTERS_ACTIVATIONS if recipe.lora.rank and ops.current_device() == "cpu" else math.inf
+    most = _CPU_ACTIVATIONS if recipe.lora.rank and ops.current_device() == "cpu" else math.inf
     while True:
         fitted = changed(recipe, train=changed(recipe.train, micro_tokens=tokens))
         needs = budget.estimate(choose_parameters(model, fitted, ""))

@@ -14,7 +14,7 @@ from gabctl.formats import Provenance, StoredModel, find_model, fingerprint, rea
 from gabctl.model import GAB_1B, ModelConfig
 from gabctl.runs.folder import Identity, Kind, Run
 from gabctl.train.datasets import TrainingData, open_data, repeats
-from gabctl.train.fit_to_memory import ONE_WORKER, Workers, fit
+from gabctl.train.fit_to_memory import ONE_WORKER, Workers, fit, light_row
 from gabctl.train.parameters import Parameters, choose_parameters
 from gabctl.train.recipe import Recipe, built_in, defaults, find_recipe, overlay, parse_changes, read_tables, to_recipe
 from gabctl.train.recipe.model_table import inherited_config, model_table, new_config
@@ -90,7 +90,7 @@ def resolve(
 
     # Each of these defaults depends on those before it.
     by_passes = not given.get("train", {}).keys() & {"steps", "tokens"}
-    recipe, feed = _with_length(recipe, kind, data, notes, by_passes=by_passes)
+    recipe, feed = _with_length(recipe, kind, config, data, notes, by_passes=by_passes)
     recipe = fit(model, recipe, kind, feed.tokens if feed else _ASSUMED_TOKENS, workers, notes)
     recipe = defaults.with_learning_rate(defaults.with_routing(recipe, settled.get("routing", {})), kind)
 
@@ -126,12 +126,12 @@ def _model(kind: Kind, config: ModelConfig, base: StoredModel | None, data: Trai
 
 
 def _with_length(
-    recipe: Recipe, kind: Kind, data: TrainingData | None, notes: Notes, *, by_passes: bool
+    recipe: Recipe, kind: Kind, config: ModelConfig, data: TrainingData | None, notes: Notes, *, by_passes: bool
 ) -> tuple[Recipe, Feed | None]:
     """The rows, the steps and the evaluations, and the data in such rows."""
     settings, context, feed = recipe.train, recipe.model.context, None
     if data and kind == "finetune":
-        settings = defaults.with_conversation_rows(settings, data.profiles, context)
+        settings = defaults.with_conversation_rows(settings, data.profiles, context, light_row(config))
     row = defaults.text_row(recipe, data.tokens if data else _ASSUMED_TOKENS)
     settings = defaults.with_contexts(settings, kind, context, row)
     if data:

@@ -77,6 +77,7 @@ class Loop:
         finished = measured and progress.step == self.settings.steps
         if finished and (progress.skipped == progress.step or not math.isfinite(progress.val_loss or 0)):
             raise self._diverged("the loss is not finite at the end of the run")
+        self.trainer.free_activations()
         if self._unsaved and self.checkpoints:
             with suppress(OSError):  # the signal that stops a run often ends its terminal or `tee` as well
                 log.info(f"Saving step {progress.step:,}.")

@@ -51,9 +51,12 @@ class Trainer:
         self.state = state or {name: zeros(tree) for name, tree in self._optimizer.state_shapes(shapes).items()}
         self.updates = 0
         self._gradients = zeros(shapes)
-        self._accumulator: Callable[..., Any] = cache(
-            lambda batch_type: ops.accumulator(partial(self._loss, batch_type))
-        )
+        self._accumulator: Any = cache(lambda batch_type: ops.accumulator(partial(self._loss, batch_type)))
+
+    def free_activations(self) -> None:
+        """Their memory is otherwise kept for the next step."""
+        self._accumulator.cache_clear()
+        mx.clear_cache()
 
     def _model(self, weights: ops.Tree) -> Transformer:
         return Transformer(self.config, self._assemble(weights), self.recipe.train.precision, self._check)

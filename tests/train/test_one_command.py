@@ -81,6 +81,15 @@ def test_adapters_or_all_weights_follow_the_memory_and_stay_on_a_resume(gabctl, 
     assert gabctl(*line, "--json").json["step"] == 2 and resolved(tmp_path / "runs/finetune")["lora"]["rank"] == 16
 
 
+def test_a_large_model_gets_shorter_rows_on_a_cpu(gabctl, base, faq, monkeypatch):
+    line = "finetune", "lora", "--from", base, "--data", faq, "--dry-run", "--json"
+    line += (*sets(model_context=1024, train_tokens_per_step=1024),)
+    assert gabctl(*line).json["micro_tokens"] == 1024
+    monkeypatch.setattr(budget, "token_bytes", lambda config: 12_000_000)
+    plan = gabctl(*line).json
+    assert plan["schedule"][0]["context"] == plan["micro_tokens"] < 128
+
+
 def test_a_large_model_gets_adapters_for_little_data(gabctl, base, faq, monkeypatch):
     monkeypatch.setattr(fit_to_memory, "_LARGE_MODEL", 1000)
     assert "LoRA adapters are" in gabctl("finetune", "--from", base, "--data", faq, "--dry-run").stderr

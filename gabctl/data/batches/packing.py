@@ -64,9 +64,12 @@ class Profile(NamedTuple):
         """The length of a row that would hold so many."""
         return int(self.shared.mean() + conversations * self.own.mean())
 
-    def row_length(self, context: int, step_tokens: int) -> int:
-        """The shortest that most conversations fill well, and no longer than a step, so that there are many steps."""
-        unit = _LENGTH_STEP if step_tokens > 2 * _LENGTH_STEP else _LENGTH_STEP // 2
+    def row_length(self, context: int, suited: int, step: int = 0) -> int:
+        """The shortest that most conversations fill well, but no longer than `suited` unless they are.
+
+        If it can, it divides a `step` of so many tokens.
+        """
+        unit = _LENGTH_STEP if suited > 2 * _LENGTH_STEP else _LENGTH_STEP // 2
         shortest = _rounded_up(int(np.quantile(self.shared + self.own, 0.95)), unit)
 
         def waste(length: int) -> float:
@@ -77,8 +80,9 @@ class Profile(NamedTuple):
             )
             return max(1 - self.own[fits].sum() / (length * rows), _LITTLE_WASTE)
 
-        longest = min(4 * shortest, max(_rounded_up(step_tokens, unit), shortest), context)
-        return min(range(shortest, longest + 1, _rounded_up(shortest // 8, unit)), key=waste, default=context)
+        longest = min(4 * shortest, max(suited + _LENGTH_STEP // 2 - 1, shortest), context)
+        lengths = range(shortest, longest + 1, _rounded_up(shortest // 8, unit))
+        return min(lengths, key=lambda length: (step % length > 0, waste(length)), default=context)
 
 
 class ChatBlocks:

@@ -63,12 +63,14 @@ def _suited_step(data_tokens: int, least: int = 512) -> int:
     return min(max(1 << (data_tokens // 256).bit_length(), least), 32_768)
 
 
-def with_conversation_rows(settings: TrainSettings, profiles: Sequence[Profile], context: int) -> TrainSettings:
+def with_conversation_rows(
+    settings: TrainSettings, profiles: Sequence[Profile], context: int, light_row: int
+) -> TrainSettings:
     """A step that holds a few conversations at least, in rows that they fill well. Longer ones get longer rows."""
     least = max(profile.tokens_for(_FEWEST_CONVERSATIONS) for profile in profiles)
     step = settings.tokens_per_step or _suited_step(sum(profile.tokens for profile in profiles), least)
     if not settings.context_schedule:
-        row = max(profile.row_length(context, step) for profile in profiles)
+        row = max(profile.row_length(context, min(step, light_row), settings.tokens_per_step) for profile in profiles)
         settings = replace(settings, context_schedule=((0.0, row),), longest_row=settings.longest_row or context)
     row = min(settings.longest_context, context)
     return replace(settings, tokens_per_step=settings.tokens_per_step or max(round(step / row), 1) * row)
