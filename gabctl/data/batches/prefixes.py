@@ -1,7 +1,7 @@
 """The tokens that many conversations open with, such as a system message. A row computes them only once."""
 
 from collections.abc import Iterable, Sequence
-from itertools import count
+from itertools import chain, count
 from statistics import mode
 
 import numpy as np
@@ -53,5 +53,5 @@ def match_prefixes(conversations: Iterable[Document], prefixes: Sequence[Prefix]
         matching = (number for number, (size, start) in enumerate(patterns) if size < first and ids.startswith(start))
         return next(matching, -1), scored.rfind(True) + 1
 
-    numbers, lengths = np.fromiter(map(match, conversations), np.dtype((np.int32, 2))).T
-    return numbers, lengths
+    pairs = np.fromiter(chain.from_iterable(map(match, conversations)), np.int32)
+    return pairs[0::2], pairs[1::2]

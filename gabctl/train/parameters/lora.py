@@ -7,15 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from gabctl import ops
-from gabctl.formats import (
-    adapted_weights,
-    cast_releasing,
-    expert_part,
-    read_tensors,
-    weight_bytes,
-    write_adapters,
-    write_merged,
-)
+from gabctl.formats import adapted_weights, cast_releasing, read_tensors, weight_bytes, write_adapters, write_merged
 from gabctl.model import Tensor, tensors
 from gabctl.train.parameters.base import Arrays, Assemble, Parameters, Shapes, trainable
 
@@ -23,7 +15,7 @@ from gabctl.train.parameters.base import Arrays, Assemble, Parameters, Shapes, t
 def _narrowed(weight: ops.Stored, tensor: Tensor) -> ops.Stored:
     """In bf16, to which every product would round it anyway."""
     if isinstance(weight, tuple) or tensor.stacked:
-        return tuple(cast_releasing(expert_part(weight, expert), "bf16") for expert in range(tensor.shape[0]))
+        return tuple(cast_releasing(weight[expert], "bf16") for expert in range(tensor.shape[0]))
     return cast_releasing(weight, "bf16")
 
 
