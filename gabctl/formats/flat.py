@@ -28,7 +28,6 @@ from gabctl.formats.model_file import (
     RouterPlace,
     StoredModel,
     cast_releasing,
-    expert_part,
 )
 from gabctl.formats.model_record import parse_record, record_text
 from gabctl.model import FAMILIES, GAB_1B, GAB_100M, ModelConfig, count_parameters, family_of, tensors
@@ -209,7 +208,7 @@ def _placed(stored: StoredModel, router: RouterPlace) -> Iterator[tuple[int, np.
     for name, index, _, offset in _slots(stored.config, router):
         weight = stored.weights[name]
         if index is not None:
-            weight = expert_part(weight, index) if table[name].stacked else heads(name)[index]
+            weight = weight[index] if table[name].stacked else heads(name)[index]
         assert not isinstance(weight, tuple)
         values = ops.to_float32(cast_releasing(weight, "f32"))
         yield offset, values if name == EMBEDDING else values.T

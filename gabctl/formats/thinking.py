@@ -26,7 +26,8 @@ def _releasing(block: Block, stored: StoredModel) -> Any:
 
     def run_block(h: mx.array, run: Pass) -> mx.array:
         h = block(h, run)
-        release(tuple(stored.weights.values()))
+        for weight in stored.weights.values():
+            release(weight)
         return h
 
     return run_block

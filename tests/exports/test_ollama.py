@@ -60,12 +60,17 @@ def test_a_gab_that_never_saw_a_trace_is_not_made_to_think(gabctl, tmp_path, oll
 @pytest.mark.parametrize("case", ["gab", "gab mixture", "llama 3", "qwen2", "qwen3", "qwen3_moe", "granitemoe"])
 def test_ollamas_engines_predict_as_gabctl(gabctl, tmp_path, ollama, case):
     """It runs Qwen3 in an engine of its own, and the others in an older llama.cpp."""
-    model, text = random_model(tmp_path, *CASES[case]), "The keeper counted ships before the storms"
-    body = {"model": ollama.create(gabctl, model, case), "prompt": text, "raw": True, "stream": False}
-    reply = ollama.request("/api/generate", body | {"logprobs": True, "options": {"temperature": 0, "num_predict": 8}})
+    model = random_model(tmp_path, *CASES[case])
     ours = formats.load_model(model)
-    logits = np.array(ours.transformer.logits(ours.vocabulary.encode(text)))[-1, : ours.vocabulary.size]
-    assert reply["logprobs"][0]["logprob"] == pytest.approx(logits.max() - np.logaddexp.reduce(logits), abs=0.02)
+    ids, tokens = ours.vocabulary.encode("The keeper counted ships before the storms").tolist(), ours.vocabulary.tokens
+    rows = np.array(ours.transformer.logits(ids))[:, : len(tokens)]
+    last = max(n for n, row in enumerate(rows) if tokens[row.argmax()].isalnum())  # Ollama hides a part of a character
+    text, logits = ours.vocabulary.decode(ids[: last + 1]).decode(), rows[last]
+    body = {"model": ollama.create(gabctl, model, case), "prompt": text, "raw": True, "stream": False}
+    reply = ollama.request(
+        "/api/generate", body | {"logprobs": True, "options": {"temperature": 0, "num_predict": 1, "num_thread": 1}}
+    )
+    assert reply["logprobs"][0]["logprob"] == pytest.approx(logits.max() - np.logaddexp.reduce(logits), abs=0.005)
 
 
 def test_a_model_that_was_never_tuned_continues_text(gabctl, tmp_path, ollama):

@@ -7,7 +7,7 @@ import numpy as np
 
 from gabctl import ops
 from gabctl.formats.gguf.blocks import Filler, Matrix
-from gabctl.formats.model_file import StoredModel, expert_part
+from gabctl.formats.model_file import StoredModel
 from gabctl.model import ModelConfig, family_of, tensors
 
 _ROWS_AT_ONCE = 4096  # of the embedding, which is by far the largest matrix of a small model
@@ -131,9 +131,7 @@ def open_family(stored: StoredModel) -> Architecture:
         elif tensor.role in ("embedding", "output"):
             made[theirs] = token_rows(stored, name, config.dim)
         elif tensor.stacked:
-            made[theirs] = Tiled(
-                [[Matrix(expert_part(weight, e), shape)] for e in range(config.experts)], config.experts
-            )
+            made[theirs] = Tiled([[Matrix(weight[e], shape)] for e in range(config.experts)], config.experts)
         else:
             assert not isinstance(weight, tuple)
             turns = architecture in _INTERLEAVED and name.endswith(("q_proj.weight", "k_proj.weight"))

@@ -162,7 +162,7 @@ def holds_gguf(path: Path, name: str, stored: StoredModel, options: WriteOptions
     return True
 
 
-GGUF = Format(
+GGUF: Format = Format(
     "gguf",
     (".gguf",),
     write=lambda path, stored, options: write_gguf(path, path.stem, stored, options),

@@ -20,7 +20,7 @@ import numpy as np
 from gabctl import ops
 from gabctl.formats.gguf.architecture import Architecture, Tiled, regrouped, shape_settings, token_rows
 from gabctl.formats.gguf.blocks import BLOCK, Filler, Matrix
-from gabctl.formats.model_file import StoredModel, expert_part
+from gabctl.formats.model_file import StoredModel
 from gabctl.model.tensors import EMBEDDING
 
 
@@ -160,7 +160,7 @@ class _Mixture(_Wider):
     def add_feed_forward(self, ours: str, theirs: str, gain: np.ndarray) -> None:
         weights, experts = self.stored.weights, self.config.experts
         ups, downs, biases = (
-            [expert_part(weights[f"{ours}.experts.{name}"], expert) for expert in range(experts)]
+            [weights[f"{ours}.experts.{name}"][expert] for expert in range(experts)]
             for name in ("up_proj.weight", "down_proj.weight", "up_bias")
         )
         gate = [

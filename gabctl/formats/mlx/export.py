@@ -26,7 +26,7 @@ from gabctl.formats.exports import (
 from gabctl.formats.families import OPEN_FAMILIES, config_fields
 from gabctl.formats.json_files import json_text
 from gabctl.formats.memory_maps import arrays_of, release, same_bits
-from gabctl.formats.model_file import Format, ModelFile, StoredModel, WriteOptions, cast_releasing, expert_part
+from gabctl.formats.model_file import Format, ModelFile, StoredModel, WriteOptions, cast_releasing
 from gabctl.formats.safetensors.model import layouts
 from gabctl.formats.safetensors.tensor_file import Layout, read_tensors, stream_tensors
 from gabctl.formats.thinking import chat_template
@@ -58,12 +58,6 @@ class _Tensor(NamedTuple):
     dtype: Any  # one of `ops.BITS`
 
 
-def _first_rows(part: ops.Part, rows: int) -> ops.Part:
-    if isinstance(part, ops.Quantized):
-        return ops.Quantized(part.codes[:rows], part.scales[:rows], part.biases[:rows], part.columns)
-    return part[:rows]
-
-
 def _plan(stored: StoredModel, dtype: ops.Dtype | None) -> dict[str, _Tensor]:
     """mlx-lm computes in the widest precision that it meets, so all that is not quantised has the same one."""
     assert stored.vocabulary is not None
@@ -71,9 +65,9 @@ def _plan(stored: StoredModel, dtype: ops.Dtype | None) -> dict[str, _Tensor]:
     floats, renamed, planned = "f32" if precision == "f32" else "bf16", _RENAMED.get(family_of(config), {}), {}
     for name, tensor in tensors(config).items():
         weight, shape = stored.weights[name], tensor.shape
-        parts = [expert_part(weight, e) for e in range(config.experts)] if tensor.stacked else [weight]
+        parts: list[Any] = [weight[e] for e in range(config.experts)] if tensor.stacked else [weight]
         if tensor.role in ("embedding", "output"):  # mlx-lm could generate the rows that no token has
-            parts, shape = [_first_rows(parts[0], stored.vocabulary.size)], (stored.vocabulary.size, config.dim)
+            parts, shape = [parts[0][: stored.vocabulary.size]], (stored.vocabulary.size, config.dim)
         kind = stored.cast_to(dtype) or ops.dtype_of(weight)
         quantized = tensor.is_matrix and kind.startswith("q") and shape[-1] % ops.GROUP == 0  # MLX pads no group
         theirs = next((name.replace(*pair) for pair in renamed.items() if pair[0] in name), name)
@@ -168,7 +162,7 @@ def _holds(folder: Path, stored: StoredModel, options: WriteOptions) -> bool:
     return False
 
 
-MLX = Format(
+MLX: Format = Format(
     "mlx",
     write=_write,
     outputs=lambda folder: [folder / name for name in _FILES],

@@ -40,7 +40,7 @@ def _admit(source: ModelFile, dtype: ops.Dtype | None) -> ops.Dtype | None:
 
 def _differences(source: ModelFile) -> list[str]:
     vocabulary, found = require_vocabulary(source), GGUF.differences(source)
-    if vocabulary.can_chat and vocabulary.template.holds_tools:
+    if vocabulary.can_chat and vocabulary.template.call_format:
         found.append("The Modelfile's template has no tools. llama-server runs the whole template.")
     if vocabulary.can_chat and trims(vocabulary):
         found.append("The Modelfile's template keeps white space round a message, which the model's own strips.")
@@ -77,7 +77,7 @@ def _holds(folder: Path, stored: StoredModel, options: WriteOptions) -> bool:
     return same_template and holds_gguf(folder / _WEIGHTS, _name(folder), stored, options)
 
 
-OLLAMA = Format(
+OLLAMA: Format = Format(
     "ollama",
     write=_write,
     outputs=lambda folder: [folder / name for name in _FILES],
