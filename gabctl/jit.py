@@ -26,6 +26,7 @@ from numba.core import serialize
 from numba.core.caching import NullCache
 from numba.core.compiler import CompileResult
 from numba.core.registry import cpu_target
+from numba.core.runtime import rtsys
 from numba.extending import register_jitable
 
 from gabctl.files import write_whole
@@ -96,7 +97,7 @@ class _DiskCache(NullCache):
         return cache_folder() / f"{self._function.__name__}-{hashlib.sha256(key.encode()).hexdigest()[:32]}"
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        context.refresh()
+        rtsys.initialize(context)  # all that stored code needs. Numba's implementations are slow to import
         with suppress(OSError):
             stored = self._entry(signature).read_bytes()
             checksum, payload = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]

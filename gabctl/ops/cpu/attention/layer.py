@@ -8,7 +8,7 @@ import numpy as np
 from gabctl import threads
 from gabctl.ops.arguments import AttentionWeights, Dropout, Rows, Sequences
 from gabctl.ops.cpu.attention.backward import Gradients, attend_back, attend_back_scratch
-from gabctl.ops.cpu.attention.decode import attend_once, attend_once_scratch
+from gabctl.ops.cpu.attention.decode import attend_once
 from gabctl.ops.cpu.attention.forward import attend, attend_scratch
 from gabctl.ops.cpu.attention.kv_cache import cached_layout, cached_spans, room, temporary_layout
 from gabctl.ops.cpu.attention.packed_rows import packed_rows
@@ -79,7 +79,7 @@ def attention(
         rotate_and_store(count * splits, q=q, k=k, v=v, rope=rope, scale=scale, queries=queries, kv=kv, packed=packed)
         both_ways: dict[str, Any] = {"queries": queries, "kv": kv, "out": mixed}
         if decoding():
-            attend_once(head_dim)(count * kv_heads, **both_ways, scratch=attend_once_scratch(length, heads // kv_heads))
+            attend_once(queries, kv, mixed)
         else:
             both_ways |= {"routines": routines_for(tile, dtype_of(kv.element)), "packed": packed, "mask": mask}
             both_ways["log_sums"] = np.empty(tokens * heads, np.float32) if training() else None

@@ -1,11 +1,13 @@
-"""Matrix products of a few rows, as in decoding. Memory sets their speed, so weights are read once and in order."""
+"""Matrix products of a few rows, as in decoding. Memory sets their speed, so weights are read once.
+
+A core gets half as much again from several streams as from one, so distant outputs are computed side by side.
+"""
 
 from functools import cache, reduce
 from itertools import product
 from typing import Any
 
 import numpy as np
-from numba import types
 from numba.core import cgutils
 
 from gabctl import jit, threads
@@ -13,20 +15,29 @@ from gabctl.ops.cpu.matmul.loads import emit_read, read
 from gabctl.ops.cpu.matmul.matrix import Matrix, MatrixTable, source_at
 from gabctl.ops.cpu.runtime.kernel import Kernel, Task, ceil_div
 from gabctl.ops.cpu.simd.codegen import FLOATS, INT64, Code, primitive
-from gabctl.ops.cpu.simd.pointers import F32, I64, F32Array, prefetch
-from gabctl.ops.cpu.simd.processor import LANES, LINE
+from gabctl.ops.cpu.simd.pointers import F32, I64, F32Array, prefetch, window
+from gabctl.ops.cpu.simd.processor import LANES, LINE, REGISTERS
 from gabctl.ops.cpu.simd.vector import fma, lane_sum, load, splat, store
 from gabctl.ops.weights import BITS, GROUP
 
-_LEAD = 4096  # bytes by which fetching runs ahead; the hardware's own stops at every page
+_LEAD = 1024  # bytes by which fetching runs ahead in each stream; the hardware's own stops at every page
+_ALONE, _SHARED = 4, REGISTERS // 8  # outputs that are computed together, for a single row and for more
 
 
-@primitive(lambda _, count, source, outputs, *rest: types.UniTuple(types.float32, count.literal_value * len(outputs)))
-def _dots(code: Code, _kind: Any, _count: Any, source: Any, outputs: Any, x: Any, top: Any) -> Any:
-    """The weights of some outputs times `count` rows of x, with two running sums each so that no addition waits."""
-    kind, count = (argument.literal_value for argument in code.kinds[:2])
-    group_bytes, outputs = GROUP * BITS[kind] // 8, cgutils.unpack_tuple(code, outputs)
-    rows = [code.at(x.data, code.mul(x.stride, code.add(top, INT64(row)))) for row in range(count)]
+@primitive()
+def _dots(
+    code: Code, _kind: Any, _count: Any, _streams: Any, source: Any, first: Any, apart: Any, x: Any, top: Any, out: Any,
+    addend: Any,
+) -> None:  # fmt: skip
+    """`count` rows from `top` of `streams` outputs from `first`, which lie `apart`, if `out` has so many columns.
+
+    Each has two running sums, so that no addition waits.
+    """
+    kind, count, streams = (argument.literal_value for argument in code.kinds[:3])
+    wanted = [code.add(first, code.mul(apart, INT64(stream))) for stream in range(streams)]
+    outputs = [code.smaller(output, code.sub(out.columns, INT64(1))) for output in wanted]
+    group_bytes, numbers = GROUP * BITS[kind] // 8, [code.add(top, INT64(row)) for row in range(count)]
+    rows = [code.at(x.data, code.mul(x.stride, number)) for number in numbers]
     sums = [[[cgutils.alloca_once_value(code, FLOATS(0.0)) for _ in range(2)] for _ in outputs] for _ in rows]
 
     def add(which: int, k: Any, end: Any) -> None:
@@ -46,16 +57,16 @@ def _dots(code: Code, _kind: Any, _count: Any, source: Any, outputs: Any, x: Any
             add(step % 2, code.add(code.mul(group.index, INT64(GROUP)), INT64(step * LANES)), None)
     with cgutils.for_range_slice(code, code.mul(whole, INT64(GROUP)), x.columns, INT64(LANES)) as (k, _):
         add(0, k, x.columns)
-    results = [lane_sum(code, reduce(code.fadd, map(code.load, pair))) for row_sums in sums for pair in row_sums]
-    return cgutils.pack_array(code, results)
-
-
-@jit.inlined
-def _put(out: F32, addend: F32, index: int, apart: int, near: float, far: float) -> None:
-    """Store two outputs that are `apart`, or only the near one if that is 0."""
-    out[index] = addend[index] + near if addend else near
-    if apart:
-        out[index + apart] = addend[index + apart] + far if addend else far
+    for number, row_sums in zip(numbers, sums, strict=True):
+        for output, pair in zip(wanted, row_sums, strict=True):
+            total = lane_sum(code, reduce(code.fadd, map(code.load, pair)))
+            index = code.add(code.mul(number, out.stride), output)
+            with code.if_then(code.icmp_signed("<", output, out.columns), likely=True):
+                with code.if_else(cgutils.is_not_null(code, addend)) as (added, alone):
+                    with added:
+                        code.store(code.fadd(code.load(code.at(addend, index)), total), code.at(out.data, index))
+                    with alone:
+                        code.store(total, code.at(out.data, index))
 
 
 @jit.inlined
@@ -89,30 +100,40 @@ def _kernel(kind: str, transposed: bool) -> Kernel:
             for row in range(top, bottom):
                 for column in range(first, last, LANES):
                     store(load(addend + row * out.stride, column, last) if addend else splat(0), out[row], column, last)
-            for k in range(x.columns):
+            whole = x.columns // 4 * 4
+            for k in range(0, whole, 4):
+                for row in range(top, bottom):
+                    y, factors = out[row], x[row] + k
+                    x0, x1, x2, x3 = splat(factors[0]), splat(factors[1]), splat(factors[2]), splat(factors[3])
+                    for column in range(first, last, LANES):
+                        for below in range(4, 8):
+                            prefetch(source.values + (k + below) * b.row_bytes + column * group_bytes // GROUP, 3)
+                        total = load(y, column, last) + x0 * read(kind, source, k, column, last)
+                        total += x1 * read(kind, source, k + 1, column, last)
+                        total += x2 * read(kind, source, k + 2, column, last)
+                        store(total + x3 * read(kind, source, k + 3, column, last), y, column, last)
+            for k in range(whole, x.columns):
                 for row in range(top, bottom):
                     y, factor = out[row], splat(x[row][k])
                     for column in range(first, last, LANES):
-                        prefetch(source.values + (k + 4) * b.row_bytes + column * group_bytes // GROUP, 3)
                         store(load(y, column, last) + factor * read(kind, source, k, column, last), y, column, last)
             return
 
-        # Both halves of the outputs are read side by side, since two streams get more from memory than one.
-        half = (last - first + 1) // 2
-        for line in range(0, _LEAD, LINE):
-            prefetch(source.values + first * b.row_bytes + line, 3)
-            prefetch(source.values + (first + half) * b.row_bytes + line, 3)
-        for output in range(first, first + half):
-            both = output, min(output + half, last - 1)
-            # Rows go in twos, which share the work of restoring a weight: it takes nearly as long as reading it.
-            for row in range(top, bottom, 2):
-                index, apart = row * out.stride + output, half if output + half < last else 0
-                if row + 1 < bottom:
-                    near, far, next_near, next_far = _dots(kind, 2, source, both, x, row)
-                    _put(out.data, addend, index + out.stride, apart, next_near, next_far)
+        mine = window(out, 0, 0, 0, last)
+        if bottom - top == 1:
+            apart = ceil_div(last - first, _ALONE)
+            for output in range(first, first + apart):
+                _dots(kind, 1, _ALONE, source, output, apart, x, top, mine, addend)
+            return
+        apart = ceil_div(last - first, _SHARED)
+        for output in range(first, first + apart):
+            for row in range(top, bottom, 3):  # rows share the work of reading a weight and widening it
+                if row + 2 < bottom:
+                    _dots(kind, 3, _SHARED, source, output, apart, x, row, mine, addend)
+                elif row + 1 < bottom:
+                    _dots(kind, 2, _SHARED, source, output, apart, x, row, mine, addend)
                 else:
-                    near, far = _dots(kind, 1, source, both, x, row)
-                _put(out.data, addend, index, apart, near, far)
+                    _dots(kind, 1, _SHARED, source, output, apart, x, row, mine, addend)
 
     return Kernel(gemv)
 

@@ -130,11 +130,6 @@ class Code(ir.IRBuilder):
         target = self.inttoptr(target, byte) if target.type == INT64 else self.bitcast(target, byte)
         self.llvm("llvm.prefetch.p0", ir.VoidType(), target, INT32(0), INT32(locality), INT32(1))
 
-    def prefetch_run(self, start: Any, stride: Any, first: Any, count: Any, locality: int = 2) -> None:
-        """Fetch `count` of the addresses that lie `stride` apart from `start`, beginning with number `first`."""
-        with cgutils.for_range(self, self.add(first, count), start=first) as loop:
-            self.prefetch(self.add(start, self.mul(loop.index, stride)), locality)
-
 
 def suffix(kind: Any) -> str:
     return f"v{kind.count}{kind.element.intrinsic_name}"

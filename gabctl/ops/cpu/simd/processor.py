@@ -5,8 +5,8 @@ from gabctl import jit
 _TRIPLE, _, _FEATURE_LIST = jit.target()
 _FEATURES = set(_FEATURE_LIST.split(","))
 
-AVX2 = "+avx2" in _FEATURES
 AVX512 = {"+avx512f", "+avx512bw", "+avx512vl"} <= _FEATURES
+AVX2 = AVX512 or "+avx2" in _FEATURES
 HAS_BF16 = AVX512 and "+avx512bf16" in _FEATURES
 HAS_VNNI = ("+avx512vnni" if AVX512 else "+avxvnni") in _FEATURES
 HAS_SDOT = "+dotprod" in _FEATURES

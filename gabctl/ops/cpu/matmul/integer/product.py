@@ -5,42 +5,61 @@ and every row sweeps over it. Either way the tiles fetch the weights that come n
 """
 
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numba.core import cgutils
 
-from gabctl import jit, threads
+from gabctl import threads
 from gabctl.ops.cpu.matmul.gemv import busy_group
-from gabctl.ops.cpu.matmul.integer.tile import FROM_FLOATS, ROWS, Ahead, emit_tile, group_words, per_word
-from gabctl.ops.cpu.matmul.integer.unpacking import code_words, round_weights, row_offsets, unpack_codes, unpack_sides
+from gabctl.ops.cpu.matmul.integer.tile import FROM_FLOATS, ROWS, emit_tile, group_words, per_word
+from gabctl.ops.cpu.matmul.integer.unpacking import (
+    LaneRows,
+    code_words,
+    round_weights,
+    row_offsets,
+    unpack_codes,
+    unpack_sides,
+)
 from gabctl.ops.cpu.matmul.matrix import Matrix, MatrixTable, Source, source_at
 from gabctl.ops.cpu.matmul.packing import Panels, Region, packer
 from gabctl.ops.cpu.matmul.tile import COLUMNS, F32_TILE, VECTORS
 from gabctl.ops.cpu.runtime.autodiff import decoding
 from gabctl.ops.cpu.runtime.kernel import Kernel, Routine, Task, ceil_div
 from gabctl.ops.cpu.simd.codegen import INT64, INTS, Code, primitive
-from gabctl.ops.cpu.simd.pointers import F32, I64, F32Array, call, pointer, prefetch, window
+from gabctl.ops.cpu.simd.pointers import F32, I64, F32Array, array_at, call, pointer, window
 from gabctl.ops.cpu.simd.processor import AVX2, HAS_BF16, LANES, LINE
 from gabctl.ops.cpu.simd.vector import store
 from gabctl.ops.weights import GROUP
 
 _STREAMED_ROWS = 4
 _BLOCK_ROWS = 512  # that sweep one panel: their activations must stay in a cache for the next
-_LEAD = 2048  # bytes by which fetching runs ahead of the next panel
+_LEAD = 512  # bytes by which fetching runs ahead in each stream
 _SMALLEST = 128  # outputs and inputs of a float matrix, below which rounding it does not pay
+
+
+class Ahead(NamedTuple):
+    """Memory to fetch for later: so many cache lines, which lie `stride` bytes apart."""
+
+    start: int
+    stride: int
+    lines: int
 
 
 @primitive()
 def _tile_in_place(
-    code: Code, _bits: Any, _height: Any, x: Any, source: Any, top: Any, sides: Any, out: Any, addend: Any, ahead: Any
+    code: Code, _bits: Any, _height: Any, x: Any, source: Any, lanes: Any, sides: Any, sums: Any
 ) -> None:
     bits, height = (kind.literal_value for kind in code.kinds[:2])
-    rows = row_offsets(code, top, out.columns, source.row_bytes)
+    rows = row_offsets(code, lanes, source.row_bytes)
 
     def words(group: Any) -> Any:
+        start = code.add(source.values, code.mul(group, INT64(GROUP * bits // 8)))
+        for row in rows:
+            code.prefetch(code.at(code.bytes_at(start, row), _LEAD), 3)
         return ([word] for word in code_words(code, bits, source, rows, group))
 
-    emit_tile(code, bits, height, 1, x, words, sides, out, addend, ahead)
+    emit_tile(code, bits, height, 1, x, words, sides, sums, sums.data)
 
 
 @primitive()
@@ -51,45 +70,43 @@ def _tile(
     size = GROUP // per_word(bits) * COLUMNS
 
     def words(group: Any) -> Any:
+        with cgutils.for_range(code, ahead.lines) as loop:  # so many with each group
+            line = code.add(code.mul(group, ahead.lines), loop.index)
+            code.prefetch(code.add(ahead.start, code.mul(line, ahead.stride)), 2)
         start = code.at(panel, code.mul(group, INT64(size)))
         return (
             [code.get(code.at(start, i + v * LANES), INTS) for v in range(VECTORS)] for i in range(0, size, COLUMNS)
         )
 
-    emit_tile(code, bits, height, VECTORS, x, words, sides, out, addend, ahead)
-
-
-@jit.inlined
-def _fetch_sides(source: Source, top: int, rows: int, group_bytes: int) -> None:
-    row_bytes = 2 * source.row_bytes // group_bytes
-    for offset in range(top * row_bytes, (top + rows) * row_bytes, LINE):
-        prefetch(source.scales + offset, 3)
-        prefetch(source.biases + offset, 3)
+    emit_tile(code, bits, height, VECTORS, x, words, sides, out, addend)
 
 
 @cache
 def _streamer(bits: int) -> Routine:
-    """The routine for out = addend + x @ codes.T, where `out` has a few rows and starts at output `first`."""
-    group_bytes, words = GROUP * bits // 8, group_words(bits)
-    lines = ceil_div(LANES * group_bytes, LINE)
+    """The routine for out = addend + x @ codes.T, where `out` has a few rows and starts at output `first`.
 
-    def stream(x: F32Array, source: Source, first: int, out: F32Array, addend: F32, sides: F32) -> None:
-        lead = LANES * source.row_bytes + _LEAD
-        _fetch_sides(source, first, 3 * LANES, group_bytes)
-        for offset in range(0, lead, LINE):
-            prefetch(source.values + first * source.row_bytes + offset, 3)
-        for column in range(0, out.columns, LANES):
-            top, part = first + column, window(out, 0, out.rows, column, out.columns - column)
-            _fetch_sides(source, top + 3 * LANES, LANES, group_bytes)
-            unpack_sides(bits, source, top, part.columns, x.columns // words, sides)
-            before = addend + (column if addend else 0)
-            ahead = Ahead(source.values + top * source.row_bytes + lead, LINE, lines)
+    Each lane works through its own share of the outputs, since a core gets more from memory in several streams.
+    """
+    words = group_words(bits)
+
+    def stream(x: F32Array, source: Source, first: int, out: F32Array, addend: F32, sides: F32, spare: F32) -> None:
+        apart, sums = ceil_div(out.columns, LANES), array_at(spare, out.rows, LANES)
+        apart += apart * source.row_bytes % 2048 == 0  # or the streams would crowd into one set of the cache
+        for step in range(apart):
+            lanes, used = LaneRows(first + step, apart, first + out.columns - 1), ceil_div(out.columns - step, apart)
+            for row in range(out.rows):
+                for lane in range(used):
+                    sums[row][lane] = addend[row * out.stride + step + lane * apart] if addend else np.float32(0)
+            unpack_sides(bits, source, lanes, x.columns // words, sides)
             if out.rows == 1:
-                _tile_in_place(bits, 1, x, source, top, sides, part, before, ahead)
+                _tile_in_place(bits, 1, x, source, lanes, sides, sums)
             elif out.rows == 2:
-                _tile_in_place(bits, 2, x, source, top, sides, part, before, ahead)
+                _tile_in_place(bits, 2, x, source, lanes, sides, sums)
             else:
-                _tile_in_place(bits, _STREAMED_ROWS, x, source, top, sides, part, before, ahead)
+                _tile_in_place(bits, _STREAMED_ROWS, x, source, lanes, sides, sums)
+            for row in range(out.rows):
+                for lane in range(used):
+                    out[row][step + lane * apart] = sums[row][lane]
 
     return Routine(stream)
 
@@ -104,10 +121,10 @@ def _unpacker(bits: int) -> Routine:
         source = Source(
             source.values + first * group_bytes, source.scales + 2 * first, source.biases + 2 * first, source.row_bytes
         )
-        _fetch_sides(source, region.left + COLUMNS, COLUMNS, group_bytes)
         for column in range(0, region.columns, LANES):
-            unpack_sides(bits, source, region.left + column, region.columns - column, groups, sides + column)
-            unpack_codes(bits, source, region.left + column, region.columns - column, groups, panel + column)
+            lanes = LaneRows(region.left + column, 1, region.left + region.columns - 1)
+            unpack_sides(bits, source, lanes, groups, sides + column)
+            unpack_codes(bits, source, lanes, groups, panel + column)
 
     def round_floats(pack: int, source: Source, region: Region, panel: F32, sides: F32, spare: F32) -> None:
         for k in range(0, region.depth, GROUP):
@@ -157,7 +174,7 @@ def _integer_product(
     if stream and bottom - top <= _STREAMED_ROWS:
         before = addend + (top * out.stride + first if addend else 0)
         rows, part = window(x, top, 0, 0, x.columns), window(out, top, bottom - top, first, last - first)
-        call(stream, rows, source, first, part, before, sides)
+        call(stream, rows, source, first, part, before, sides, spare)
         return
 
     panel = sides + 2 * COLUMNS * (block_depth // GROUP)

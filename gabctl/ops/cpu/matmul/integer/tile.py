@@ -6,7 +6,7 @@ for each output. Everything is chosen by the `bits` of a weight.
 
 from collections.abc import Callable, Iterable
 from itertools import chain, tee
-from typing import Any, NamedTuple
+from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils
@@ -21,14 +21,6 @@ FROM_FLOATS = 16  # the `bits` of weights that are rounded from floats as they a
 LARGEST_WEIGHT = 4095  # of those. With the largest activation, a group's sum just fits 32 bits
 ROWS = 6 if HAS_VNNI or REGISTERS > 16 else 4  # without one instruction that multiplies and adds, products need room
 BYTES, SHORTS = ir.VectorType(INT8, 4 * LANES), ir.VectorType(INT16, 2 * LANES)
-
-
-class Ahead(NamedTuple):
-    """Memory that a tile fetches for later: with each group, `lines` more, which lie `stride` bytes apart."""
-
-    start: int
-    stride: int
-    lines: int
 
 
 def per_word(bits: int) -> int:
@@ -102,7 +94,7 @@ class _Dot:
 
 def emit_tile(
     code: Code, bits: int, height: int, vectors: int, x: Any, words: Callable[[Any], Iterable[list[Any]]], sides: Any,
-    out: Any, addend: Any, ahead: Any,
+    out: Any, addend: Any,
 ) -> None:  # fmt: skip
     """out = addend + x @ weights, for `height` rows and `vectors` vectors of `out`, or as much as it has.
 
@@ -128,7 +120,6 @@ def emit_tile(
             code.store(code.get_some(place(addend, *cell), FLOATS, room[cell[1]]), sums[cell])
 
     with cgutils.for_range(code, code.udiv(x.columns, INT64(group_words(bits)))) as loop:
-        code.prefetch_run(ahead.start, ahead.stride, code.mul(loop.index, ahead.lines), ahead.lines)
         groups = [code.at(start, code.mul(loop.index, INT64(group_words(bits)))) for start in starts]
         dots = {cell: _Dot(code, bits) for cell in cells}
         for word, weights in enumerate(chain.from_iterable(tee(words(loop.index), digits(bits)))):

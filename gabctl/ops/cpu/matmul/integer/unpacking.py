@@ -6,7 +6,8 @@ cheapest, and the activations are put in the same one.
 
 from collections.abc import Iterator
 from functools import cache, reduce
-from typing import Any
+from itertools import product
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba.core import cgutils
@@ -17,6 +18,8 @@ from gabctl.ops.cpu.simd.codegen import FLOATS, INT16, INT32, INT64, INTS, Code,
 from gabctl.ops.cpu.simd.processor import LANES
 from gabctl.ops.cpu.simd.vector import fma, rounded_bits, scale_and_inverse
 from gabctl.ops.weights import GROUP
+
+_SIDES_LEAD = 128  # bytes by which fetching runs ahead of each row's scales and biases
 
 
 def _layout(bits: int) -> tuple[int, list[tuple[int, int]]]:
@@ -43,10 +46,17 @@ def code_order(bits: int) -> tuple[int, ...]:
     return tuple(first + index for first in range(0, GROUP, len(order)) for index in order)
 
 
-def row_offsets(code: Code, top: Any, count: Any, row_bytes: Any) -> list[Any]:
-    """Where LANES rows start. Those past `count` repeat the last one."""
-    last = code.sub(count, INT64(1))
-    return [code.mul(code.add(top, code.smaller(INT64(lane), last)), row_bytes) for lane in range(LANES)]
+class LaneRows(NamedTuple):
+    """The rows of a matrix that go to the lanes of a vector: from `first`, so far `apart`, but none after `last`."""
+
+    first: int
+    apart: int
+    last: int
+
+
+def row_offsets(code: Code, lanes: Any, row_bytes: Any) -> list[Any]:
+    rows = (code.add(lanes.first, code.mul(lanes.apart, INT64(lane))) for lane in range(LANES))
+    return [code.mul(code.smaller(row, lanes.last), row_bytes) for row in rows]
 
 
 def _load_transposed(code: Code, address: Any, rows: list[Any], octets: list[int]) -> list[Any]:
@@ -85,9 +95,9 @@ def code_words(code: Code, bits: int, source: Any, rows: list[Any], group: Any) 
 
 
 @primitive()
-def unpack_codes(code: Code, _bits: Any, source: Any, top: Any, count: Any, groups: Any, panel: Any) -> None:
-    """Put LANES rows from `top` in LANES columns of a panel, `[depth in words][COLUMNS]`."""
-    bits, rows = code.kinds[0].literal_value, row_offsets(code, top, count, source.row_bytes)
+def unpack_codes(code: Code, _bits: Any, source: Any, lanes: Any, groups: Any, panel: Any) -> None:
+    """Put some `LaneRows` in LANES columns of a panel, `[depth in words][COLUMNS]`."""
+    bits, rows = code.kinds[0].literal_value, row_offsets(code, lanes, source.row_bytes)
     with cgutils.for_range(code, groups) as loop:
         out = code.at(panel, code.mul(loop.index, INT64(GROUP // per_word(bits) * COLUMNS)))
         for index, word in enumerate(code_words(code, bits, source, rows, loop.index)):
@@ -95,16 +105,19 @@ def unpack_codes(code: Code, _bits: Any, source: Any, top: Any, count: Any, grou
 
 
 @primitive()
-def unpack_sides(code: Code, _bits: Any, source: Any, top: Any, count: Any, groups: Any, sides: Any) -> None:
-    """Put the scales and biases of LANES rows from `top` in LANES columns of `sides`, `[group][2][COLUMNS]`."""
+def unpack_sides(code: Code, _bits: Any, source: Any, lanes: Any, groups: Any, sides: Any) -> None:
+    """Put the scales and biases of some `LaneRows` in LANES columns of `sides`, `[group][2][COLUMNS]`."""
     bits = code.kinds[0].literal_value
-    rows = row_offsets(code, top, count, code.udiv(source.row_bytes, INT64(GROUP * bits // 16)))
+    rows = row_offsets(code, lanes, code.udiv(source.row_bytes, INT64(GROUP * bits // 16)))
 
     def put(group: Any, *halves: Any) -> None:
         scale, bias = (code.bitcast(code.and_(side, INTS(0xFFFF0000)), FLOATS) for side in halves)
         out = code.at(sides, code.mul(group, INT64(2 * COLUMNS)))
         code.put(out, scale)
         code.put(code.at(out, COLUMNS), fma(code, scale, float(zero_code(bits)), bias) if zero_code(bits) else bias)
+
+    for row, side in product(rows, (source.scales, source.biases)):
+        code.prefetch(code.add(code.add(side, row), INT64(_SIDES_LEAD)), 3)
 
     def addresses(group: Any) -> list[Any]:
         return [code.add(side, code.add(group, group)) for side in (source.scales, source.biases)]
