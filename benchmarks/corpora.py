@@ -31,7 +31,6 @@ _PACKAGES = {
     },
     "chinese": {"fortunes-zh": "**/fortunes/*", "manpages-zh": "**/man/**/*.gz"},
     "russian": {"fortunes-ru": "**/fortunes/**/*", "manpages-ru": "**/man/**/*.gz"},
-    "japanese": {"manpages-ja": "**/man/**/*.gz", "manpages-ja-dev": "**/man/**/*.gz"},
     "german": {"trans-de-en": "**/trans/de-en"},
     "tables": {"ieee-data": "usr/share/ieee-data/*"},
     "manual": {"python3.11-doc": "**/_sources/**/*.txt"},
@@ -72,7 +71,7 @@ def _lines(language: str) -> Iterator[str]:
         lines = (line for text in texts for line in text.splitlines(keepends=True))
         # Manual pages are much markup and boilerplate. Keep the lines that are mostly in the language, once each.
         native = (line for line in lines if len(line.encode()) > 1.5 * len(line))
-        yield from dict.fromkeys(native) if language in ("chinese", "russian", "japanese") else lines
+        yield from dict.fromkeys(native) if language in ("chinese", "russian") else lines
 
 
 def _made(name: str, content: Callable[[], Iterator[str]]) -> Path:

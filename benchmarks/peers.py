@@ -29,6 +29,7 @@ AVX2 = {
 }
 PYTORCH = {
     "TORCHINDUCTOR_CACHE_DIR": str(CACHE / "inductor"),
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "TORCHINDUCTOR_COMPILE_THREADS": "1",  # a pool of compilers would sit in memory through the rounds
     # By default glibc hands each large tensor back to the system, and the page faults cost PyTorch a third of a step.
     "MALLOC_MMAP_MAX_": "0",

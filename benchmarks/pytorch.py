@@ -47,7 +47,7 @@ def build(
     return model
 
 
-class _BatchedMixture(GabMixture):
+class BatchedMixture(GabMixture):
     """The exported mixture as one would write it to train on a GPU: fixed shapes, and one product for all experts."""
 
     def __init__(self, mixture: GabMixture) -> None:
@@ -58,10 +58,8 @@ class _BatchedMixture(GabMixture):
             for name in ("up_proj.weight", "up_bias", "down_proj.weight")
         )
 
-    def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def forward(self, x: torch.Tensor, logits: torch.Tensor, with_loss: bool) -> tuple[torch.Tensor, torch.Tensor]:
         config, count, tokens = self.config, self.config.num_experts, len(x)
-        with torch.autocast(x.device.type, enabled=False):
-            logits = self.router(x.float())
         best, chosen = logits.topk(config.num_experts_per_tok)
         shares, chosen = best.softmax(-1).T, chosen.T.flatten()
         capacity = ops.expert_capacity(config.capacity_factor, len(chosen), count)
@@ -86,7 +84,7 @@ def _random_model(
     model = build(config, random_weights(config), dtype, torch_device(device))
     if batched:
         for block in model.model.layers:
-            block.mlp = _BatchedMixture(block.mlp)
+            block.mlp = BatchedMixture(block.mlp)
     if compiled:
         # Block by block, one graph serves every layer, and the break at the experts' loop costs nothing else.
         for block in model.model.layers:

@@ -29,6 +29,7 @@ _PEER_TRAINERS = {
     "rustbpe.Tokenizer().train_from_iterator(iter(texts), size, pattern=pattern)",
     "gigatoken": "import gigatoken; gigatoken.train_bpe(gigatoken.TextFileSource([path], separator), size, [])",
 }
+_NEWEST = CACHE / "newest-tokenizers"
 _FORMS: dict[str, Callable[[], Path]] = {
     "text": corpora.one_document,
     "jsonl": partial(corpora.records_file, "jsonl", False),
@@ -89,6 +90,18 @@ def _tiktoken(language: str) -> Measure:
     return lambda: megabytes / seconds(lambda: list(pool.map(encode, texts)))
 
 
+def _install_newest_tokenizers() -> None:
+    """Transformers holds the tokenizers library at an old release. A plain install of gabctl gets the newest."""
+    if not _NEWEST.exists():
+        run_command(sys.executable, "-m", "pip", "install", "--no-deps", "--target", _NEWEST, "tokenizers")
+
+
+def _shard_pretrained(newest: bool) -> Measure:
+    if newest:
+        sys.path.insert(0, str(_NEWEST))
+    return _shard(partial(corpora.text_file, "manual"), "manual", SMOLLM2_135M.folder)
+
+
 def _transformers(language: str) -> Measure:
     """One batch call, on documents that are already in memory, with nothing written."""
     tokenizer, documents = AutoTokenizer.from_pretrained(SMOLLM2_135M.folder()), corpora.documents(language)
@@ -115,7 +128,7 @@ def _encode_line() -> Measure:
     return warmed(lambda: run_command(*GABCTL, *arguments).seconds)
 
 
-def _make(*sources: Callable[[], Path]) -> None:
+def _make(*sources: Callable[[], object]) -> None:
     for source in sources:
         source()
 
@@ -145,7 +158,7 @@ def _form_rows() -> list[Row]:
 def rows() -> list[Row]:
     languages = {"chinese": "Chinese", "russian": "Russian", "code": "Python code", "emoji": "emoji-heavy text"}
     # Nothing is tuned on these.
-    languages |= {"japanese": "Japanese", "german": "a German dictionary", "tables": "tables of addresses"}
+    languages |= {"german": "a German dictionary", "tables": "tables of addresses"}
     manual = partial(corpora.text_file, "manual")
     return [
         Row(
@@ -170,13 +183,16 @@ def rows() -> list[Row]:
             )
             for language, title in languages.items()
         ),
-        Row(
-            "shard-tokenizer-json",
-            [Figure("Shard English with SmolLM2's `tokenizer.json`", "MB/s", 1)],
-            Contender("gabctl", partial(_shard, manual, "manual", SMOLLM2_135M.folder)),
-            [Contender("Transformers", partial(_transformers, "manual"))],
-            partial(_make, manual, SMOLLM2_135M.folder),
-            rounds=3,
+        *(
+            Row(
+                f"shard-json-{name}",
+                [Figure(f"Shard with SmolLM2's `tokenizer.json`, {title}", "MB/s", 1)],
+                Contender("gabctl", partial(_shard_pretrained, name == "newest")),
+                [Contender("Transformers", partial(_transformers, "manual"))],
+                partial(_make, manual, SMOLLM2_135M.folder, _install_newest_tokenizers),
+                rounds=3,
+            )
+            for name, title in (("newest", "on the newest tokenizers"), ("pinned", "on Transformers' tokenizers"))
         ),
         Row(
             "shard-tenfold",
