@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from gabctl.data import Reading, inputs_key, open_shards, prepare_shards
-from gabctl.data.shards import plan, writer
+from gabctl.data.shards import plan, prepare, writer
 from gabctl.errors import InputError
 from tests.data.corpora import VOCAB, VOCABULARY, folder_bytes, json_lines, prose
 from tests.data.recipe import RECIPE
@@ -18,7 +18,6 @@ LEARN = "train-bpe", "corpus", "--vocab-size", 330, "--json"
 
 @pytest.fixture(autouse=True)
 def corpus(gabctl, monkeypatch):
-    monkeypatch.setattr(plan, "_SPAN_BYTES", 1000)
     monkeypatch.setattr(plan, "_READ_BYTES", 300)
     Path("corpus").mkdir()
     Path("corpus/a.jsonl").write_text(json_lines({"text": prose(seed, 30), "title": "x"} for seed in range(40)))
@@ -93,7 +92,7 @@ def test_a_pipe_or_a_file_that_changed_while_it_was_read_is_never_up_to_date(gab
 
     write = writer.write_shards
     with monkeypatch.context() as patch:
-        patch.setattr(writer, "write_shards", lambda *given: Path("corpus/b.txt").write_text("No") and write(*given))
+        patch.setattr(prepare, "write_shards", lambda *given: Path("corpus/b.txt").write_text("No") and write(*given))
         gabctl(*SHARD)
     Path("corpus/b.txt").write_text("The end.")
     gabctl(*SHARD, status=2)
@@ -123,13 +122,13 @@ def test_train_bpe_leaves_its_own_result_and_replaces_another_only_when_asked(ga
 
 
 def test_the_library_call_reuses_or_replaces_its_folder():
-    def prepare():
+    def made():
         return prepare_shards(["corpus"], VOCABULARY, Path("out"), Reading())
 
-    first, written, key = prepare(), times("out"), inputs_key(["corpus"], VOCABULARY, Reading())
-    assert (prepare().fingerprint, times("out")) == (first.fingerprint, written)
+    first, written, key = made(), times("out"), inputs_key(["corpus"], VOCABULARY, Reading())
+    assert (made().fingerprint, times("out")) == (first.fingerprint, written)
     edit_unseen()
-    assert prepare().fingerprint == open_shards("out").fingerprint != first.fingerprint
+    assert made().fingerprint == open_shards("out").fingerprint != first.fingerprint
     assert first.manifest.inputs_key == key != inputs_key(["corpus"], VOCABULARY, Reading())
     with pytest.raises(InputError, match="pipe"):
         inputs_key(["-"], VOCABULARY, Reading())

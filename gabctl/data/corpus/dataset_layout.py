@@ -4,6 +4,7 @@ The names are those that Hugging Face's `datasets` and the Hub use. A name alone
 has a `test` folder and a manual has a `training.md`, so a split is known by what lies beside it.
 """
 
+import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable
@@ -29,12 +30,6 @@ _SETTINGS = re.compile(
 _LARGEST_SETTINGS = 4 << 20
 
 
-class _SavedState(msgspec.Struct):
-    """The `state.json` of `save_to_disk`."""
-
-    files: list[dict[str, str]] = msgspec.field(name="_data_files")
-
-
 def split_word(name: str) -> str | None:
     """The word of a name that may stand for a split. One for training outweighs the others, as in `train_val`."""
     words = _WORD.findall(name.lower())
@@ -56,10 +51,9 @@ def _kind(name: str) -> str | None:
 def _saved_files(folder: Path) -> set[str] | None:
     """The files that hold the rows, if `save_to_disk` wrote this folder. Any others are caches of earlier steps."""
     try:
-        state = msgspec.json.decode((folder / "state.json").read_bytes(), type=_SavedState)
-    except OSError, msgspec.DecodeError:
+        names = {str(file["filename"]) for file in json.loads((folder / "state.json").read_bytes())["_data_files"]}
+    except OSError, ValueError, LookupError, TypeError, RecursionError:
         return None
-    names = {file.get("filename", "") for file in state.files}
     if missing := sorted(name for name in names if not (folder / name).exists()):
         raise InputError(f"{folder / missing[0]} is missing, though state.json lists it. Copy the data set again.")
     return names

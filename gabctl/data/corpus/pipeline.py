@@ -64,17 +64,13 @@ class Corpus:
         others = len(self.sources) - 1
         return self.sources[0].name + (f" and {others:,} more" if others else "")
 
-    def _stream_blocks(self, stream: Stream) -> Iterator[Block]:
-        if stream.is_blank:
-            if stream.source.named:
-                raise Unreadable("the input is empty. Leave it out")
-            return iter(())
-        return read_blocks(stream, self.reading, self._vocabulary)
-
     def _blocks(self, source: Source) -> Iterator[Block]:
         try:
             with open_source(source) as file:
-                yield from self._stream_blocks(Stream(source, file))
+                if not (stream := Stream(source, file)).is_blank:
+                    yield from read_blocks(stream, self.reading, self._vocabulary)
+                elif source.named:
+                    raise Unreadable("the input is empty. Leave it out")
         except Unreadable as error:
             # As a block, it is reported in its turn, after any fault that comes earlier in the file.
             fault = f"{error}{'' if source.named else ', leave the file out with --exclude'}"

@@ -29,10 +29,6 @@ class Tally(msgspec.Struct, frozen=True):
             dict(Counter(self.lacking) + Counter(later.lacking)),
         )
 
-    @property
-    def lacking_bytes(self) -> int:
-        return sum(len(character.encode()) * count for character, count in self.lacking.items())
-
     def counts(self) -> dict[str, int]:
         counts = {"skipped": self.skipped, "records_left_out": sum(self.left_out.values())}
         return counts | ({"lacking_characters": sum(self.lacking.values())} if self.lacking else {})
@@ -47,10 +43,11 @@ class Tally(msgspec.Struct, frozen=True):
 
     def require_meaning(self, corpus: str) -> None:
         """Refuse a text that its tokens no longer stand for. What replaces the lost characters is easy to predict."""
-        if self.lacking_bytes > _MOST_LACKING * self.text_bytes:
+        lost = sum(len(character.encode()) * count for character, count in self.lacking.items())
+        if lost > _MOST_LACKING * self.text_bytes:
             raise InputError(
                 f"{corpus}: {describe_lacking(Counter(self.lacking))}. That is "
-                f"{self.lacking_bytes / self.text_bytes:.0%} of the text, too much for a result to mean anything. "
+                f"{lost / self.text_bytes:.0%} of the text, too much for a result to mean anything. "
                 "Use a vocabulary that was made for such text, as gabctl train-bpe makes one."
             )
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gabctl.data.shards.manifest import VOCABULARY, Manifest, read_manifest
-from gabctl.data.shards.shard_file import REMAKE, ShardReader
+from gabctl.data.shards.shard_file import REMAKE, ShardFile, ShardReader
 from gabctl.errors import InputError
 from gabctl.tokenizer import Vocabulary, read_vocabulary
 
@@ -135,14 +135,9 @@ def open_shards(folder: Path | str) -> Shards:
     vocabulary = read_vocabulary(folder / VOCABULARY)
     if vocabulary.fingerprint != manifest.vocabulary:
         raise InputError(f"{folder / VOCABULARY} is not the vocabulary that the shards were made with. {REMAKE}")
-    train, val = (
-        Split(
-            [
-                ShardReader(folder / file.name, file, manifest.indexes.get(file.name), vocabulary.dtype)
-                for file in files
-            ],
-            vocabulary.size,
-        )
-        for files in (manifest.train, manifest.val)
-    )
-    return Shards(folder, manifest, vocabulary, train, val)
+
+    def split(files: list[ShardFile]) -> Split:
+        readers = [ShardReader(folder, file, manifest.indexes.get(file.name), vocabulary.dtype) for file in files]
+        return Split(readers, vocabulary.size)
+
+    return Shards(folder, manifest, vocabulary, split(manifest.train), split(manifest.val))

@@ -1,13 +1,15 @@
 """Which rows are held out. A row's content decides, so equal rows share a side, and keep it as the corpus grows."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import msgspec
 import numpy as np
 
 from gabctl.data.corpus.pipeline import TextBatch
-from gabctl.data.shards.row_keys import row_keys
 from gabctl.tokenizer import Vocabulary
+from gabctl.tokenizer.gab.kernels import digest, kernel
+from gabctl.tokenizer.gab.sections import is_space
 from gabctl.tokenizer.texts import CLOSES, CONTINUES, LONGEST_WHOLE, MARKED, Texts
 
 USUAL_FRACTION = 0.01
@@ -16,6 +18,24 @@ _ENOUGH_CONVERSATIONS, _LARGEST_FRACTION = 200, 0.1
 _LOOK_AHEAD_BYTES = 64 << 20
 _LARGEST_SHARE = 1 / 4
 _TAIL_SHARE = 1 / 10
+
+
+@kernel
+def _hash_rows(text: Any, begins: Any, ends: Any, keys: Any) -> None:
+    for row in range(len(keys)):
+        begin, end = begins[row], ends[row]
+        while begin < end and is_space(text[begin]):
+            begin += 1
+        while begin < end and is_space(text[end - 1]):
+            end -= 1
+        keys[row] = digest(text, begin, end)
+
+
+def row_keys(rows: Texts) -> np.ndarray:
+    """A hash of each row, without the white space around it."""
+    keys = np.empty(len(rows), np.int64)
+    _hash_rows(rows.array, rows.begins, rows.ends, keys)
+    return keys.view(np.uint64)
 
 
 class HoldOut(msgspec.Struct):

@@ -87,8 +87,8 @@ def write_shard(
 
 
 class ShardReader:
-    def __init__(self, path: Path, listed: ShardFile, index: ShardIndex | None, dtype: np.dtype) -> None:
-        self.path, self.listed, self._listed_index, self._dtype = path, listed, index, dtype
+    def __init__(self, folder: Path, listed: ShardFile, index: ShardIndex | None, dtype: np.dtype) -> None:
+        self.path, self.listed, self._listed_index, self._dtype = folder / listed.name, listed, index, dtype
 
     def refuse(self, cause: object) -> NoReturn:
         raise InputError(f"{self.path} is damaged or was replaced: {str(cause).rstrip('.')}. {REMAKE}") from None

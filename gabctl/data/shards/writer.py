@@ -15,10 +15,9 @@ from gabctl.data.corpus.pipeline import Corpus, Cursor, Encoded, TextBatch, repo
 from gabctl.data.corpus.sources import stored_bytes
 from gabctl.data.corpus.tally import Tally
 from gabctl.data.corpus.thread_pool import ThreadPool
-from gabctl.data.shards.holdout import USUAL_FRACTION, HoldOut, choose_for_conversations, choose_hold_out
+from gabctl.data.shards.holdout import USUAL_FRACTION, HoldOut, choose_for_conversations, choose_hold_out, row_keys
 from gabctl.data.shards.manifest import FORMAT, VERSION, Manifest, SourceFile
 from gabctl.data.shards.plan import ShardPlan
-from gabctl.data.shards.row_keys import row_keys
 from gabctl.data.shards.shard_file import ShardFile, ShardIndex, ShardReader, write_shard
 from gabctl.data.shards.staging import JOURNAL, publish, staged
 from gabctl.errors import InputError
@@ -109,9 +108,7 @@ def _resume(staging: Path, key: str | None, plan: ShardPlan) -> tuple[_Journal, 
         same = (journal.inputs_key, journal.release) == (key, __version__)
         if journal.cursor and same and (plan.reading.skip_bad or not journal.tally.skipped):
             files = (file for split in journal.files.values() for file in split)
-            indexes = {
-                file.name: ShardReader(staging / file.name, file, None, plan.vocabulary.dtype).index for file in files
-            }
+            indexes = {file.name: ShardReader(staging, file, None, plan.vocabulary.dtype).index for file in files}
             log.info(f"Resuming an interrupted run, after {journal.cursor.stored / 1e6:,.0f} MB of input.")
             return journal, indexes
         log.info("The inputs or settings differ from those of the unfinished run, so this one starts again.")

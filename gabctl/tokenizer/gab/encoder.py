@@ -28,12 +28,12 @@ class _Batch(NamedTuple):
 
     bounds: Any
     near: Any  # by piece, its entry in the narrow cache
-    known: Any  # the ids of the pieces that were there, back to back
-    gaps: Any  # the other pieces, each with these:
+    gaps: Any  # the pieces that were not there, each with these:
     positions: Any  # where in `known` its ids belong
     far: Any  # its entry in the wide cache, or -1
     sizes: Any  # the bytes of its ids in `found`, if the wide cache had them
-    found: Any
+    known: Any  # the ids from the narrow cache, back to back
+    found: Any  # by gap, those from the wide cache
 
 
 @inlined
@@ -150,9 +150,8 @@ class Encoder(threading.local):
         self._tables = rules, merges, find_whole_characters(pairs, merges)
         self._dtype = dtype
         self._caches = make_cache(_NARROW_WORDS, _NARROW_ENTRIES), make_cache(_WIDE_WORDS, _WIDE_ENTRIES)
-        bounds, near, *lists = np.empty((6, PIECES_AT_ONCE), np.int64)
-        known, found = np.empty((2, PIECES_AT_ONCE * _WIDE_BYTES), np.uint8)
-        self._batch, self._lanes = _Batch(bounds, near, known, *lists, found), make_lanes()
+        lists, ids = np.empty((6, PIECES_AT_ONCE), np.int64), np.empty((2, PIECES_AT_ONCE * _WIDE_BYTES), np.uint8)
+        self._batch, self._lanes = _Batch(*lists, *ids), make_lanes()
 
     def encode(self, rows: Texts, separator: int | None) -> tuple[np.ndarray, np.ndarray]:
         width = self._dtype.itemsize

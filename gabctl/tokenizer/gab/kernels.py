@@ -10,7 +10,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, overload, register_jitable
 
 from gabctl.jit import compiled
-from gabctl.tokenizer.gab.merging import earliest, enter, homes, merge, merged_id
+from gabctl.tokenizer.gab.merging import enter, homes, merge, merged_id
 from gabctl.tokenizer.gab.splitting import kind_at, marker_length, split, unsigned
 
 # These loops allocate nothing. Counting references to their arrays would cost more than the rest of their work.
@@ -30,7 +30,7 @@ def inlined(function: Callable[..., Any]) -> Any:
     return register_jitable(forceinline=True, **_OPTIONS)(function)
 
 
-for _function in (kind_at, homes, merged_id, enter, earliest):
+for _function in (kind_at, homes, merged_id, enter):
     inlined(_function)
 for _large_function in (marker_length, split, merge):
     register_jitable(**_OPTIONS)(_large_function)

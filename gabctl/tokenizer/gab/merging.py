@@ -13,7 +13,6 @@ LONGEST_PIECE = 24 << 20  # merging takes 24 bytes of memory for each of a piece
 _EMPTY = 1 << 62
 _POSITION_BITS = 32
 _NO_MERGE = MOST_IDS << _POSITION_BITS
-_SCANNED = 48  # up to this many bytes, looking at every position beats keeping a tree
 
 
 class Merges(NamedTuple):
@@ -67,26 +66,16 @@ def enter(tree: Any, size: int, at: int, merged: int) -> None:
     node = size + at
     best = merged << _POSITION_BITS | at
     tree[unsigned(node)] = best
-    while size > _SCANNED and node > 1:
+    while node > 1:
         best = min(best, tree[unsigned(node ^ 1)])
         node >>= 1
         tree[unsigned(node)] = best
 
 
-def earliest(tree: Any, size: int) -> int:
-    if size > _SCANNED:
-        return tree[1]
-    even = odd = _NO_MERGE
-    for node in range(size, 2 * size, 2):
-        even, odd = min(even, tree[unsigned(node)]), min(odd, tree[unsigned(node + 1)])
-    return min(even, odd)
-
-
 def merge(text: Any, begin: int, end: int, merges: Merges, ids: Any, spans: Any, tree: Any) -> int:
     """Put the ids of the piece `text[begin:end]` at the start of `ids`, and return their number.
 
-    The earliest merge, leftmost first, is the least of `tree`'s leaves. A long piece keeps a tournament above them,
-    so n bytes cost n log n.
+    The earliest merge, leftmost first, wins a tournament in `tree`, so n bytes cost n log n.
     """
     size = end - begin
     for at in range(size):
@@ -94,15 +83,11 @@ def merge(text: Any, begin: int, end: int, merges: Merges, ids: Any, spans: Any,
         spans[at] = 1  # a token's length in bytes is kept at its first and its last byte
     for at in range(size - 1):
         tree[unsigned(size + at)] = merged_id(merges, ids[at], ids[at + 1]) << _POSITION_BITS | at
-    tree[unsigned(2 * size - 1)] = tree[unsigned(2 * size)] = _NO_MERGE
-    if size > _SCANNED:
-        for node in range(size - 1, 0, -1):
-            tree[node] = min(tree[2 * node], tree[2 * node + 1])
-    while True:
-        best = earliest(tree, size)
-        if best >= _NO_MERGE:
-            break
-        merged, at = best >> _POSITION_BITS, best & (1 << _POSITION_BITS) - 1
+    tree[unsigned(2 * size - 1)] = _NO_MERGE
+    for node in range(size - 1, 0, -1):
+        tree[node] = min(tree[2 * node], tree[2 * node + 1])
+    while tree[1] < _NO_MERGE:
+        merged, at = tree[1] >> _POSITION_BITS, tree[1] & (1 << _POSITION_BITS) - 1
         right = at + spans[unsigned(at)]
         after = right + spans[unsigned(right)]
         ids[unsigned(at)] = merged
@@ -122,4 +107,4 @@ def merge(text: Any, begin: int, end: int, merges: Merges, ids: Any, spans: Any,
 
 def make_scratch(size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The `ids`, `spans` and `tree` of `merge`, for pieces of up to `size` bytes."""
-    return np.empty(size, np.int32), np.empty(size, np.int32), np.empty(2 * size + 1, np.int64)
+    return np.empty(size, np.int32), np.empty(size, np.int32), np.empty(2 * size, np.int64)

@@ -18,7 +18,6 @@ from gabctl.data.corpus.records import BadRecord, Number, Reading, find_layout, 
 from gabctl.data.corpus.sources import BYTE_ORDER_MARK, Stream, Unreadable
 from gabctl.tokenizer.gab.kernels import kernel
 
-_JSON_SPACE = b" \t\r\n"
 _OPENS_ARRAY = re.compile(rb"(\xef\xbb\xbf)?\s*\[")
 # The first record goes on past its line or shares it, or a later one opens with a line to itself.
 _SPREAD = re.compile(
@@ -90,17 +89,14 @@ def _parse_json(name: str, line: int, records: list[bytes], lines_between: int, 
             parsed.reject(f"{name}, line {line}", error)
 
 
-def _parse_lines(name: str, line: int, text: bytes, parsed: Parsed) -> None:
-    _parse_json(name, line, text.split(b"\n"), 1, parsed)
-
-
 def _line_blocks(stream: Stream) -> Iterator[Block]:
     buffer = TextBuffer(stream, LARGEST_RECORD, "record")
     for text in buffer:
         end = len(text) if buffer.ended else text.rfind(b"\n") + 1
         buffer.pending = text[end:]
         if end:
-            yield Block(partial(_parse_lines, stream.source.name, buffer.line, text[:end]), end, stream.position)
+            lines = text[:end].split(b"\n")
+            yield Block(partial(_parse_json, stream.source.name, buffer.line, lines, 1), end, stream.position)
 
 
 @kernel
@@ -152,7 +148,7 @@ def _spread_blocks(stream: Stream, in_array: bool) -> Iterator[Block]:
         if broken >= 0:
             line = buffer.line + text.count(b"\n", 0, broken)
             raise Unreadable(f"the JSON is broken at line {line}, where a string is not closed. Mend it")
-    if depth or buffer.pending.strip(_JSON_SPACE):
+    if depth or buffer.pending.strip():
         line = buffer.line - count_lines(buffer.pending.lstrip()) + count_lines(buffer.pending)
         raise Unreadable(f"the JSON is cut off or broken from line {line} on. Mend it")
 

@@ -4,13 +4,12 @@ import warnings
 import zipfile
 import zlib
 from collections.abc import Iterator
-from functools import partial
 from itertools import islice
 from typing import IO, Any
 
 import openpyxl
 
-from gabctl.data.corpus.blocks import Block, Parsed
+from gabctl.data.corpus.blocks import Block
 from gabctl.data.corpus.readers.cell_text import cell_text
 from gabctl.data.corpus.readers.sheets import TOP_ROWS, Row, find_header, sheet_blocks
 from gabctl.data.corpus.records import HELD_OUT_NAMES, Reading
@@ -29,13 +28,9 @@ def _rows(sheet: Any) -> Iterator[Row]:
         yield number, [cell_text(cell) for cell in cells]
 
 
-def _count_left_out(reason: str, rows: int, parsed: Parsed) -> None:
-    parsed.left_out[reason] += rows
-
-
 def _left_out(sheet: Any, why: str) -> Iterator[Block]:
     if rows := sum(any(value is not None for value in row) for row in sheet.iter_rows(values_only=True)):
-        yield Block(partial(_count_left_out, f'in the sheet "{sheet.title}", {why}', rows), 0, 0)
+        yield Block(lambda parsed: parsed.left_out.update({f'in the sheet "{sheet.title}", {why}': rows}), 0, 0)
 
 
 def _workbook_blocks(stream: Stream, file: IO[bytes], reading: Reading) -> Iterator[Block]:

@@ -113,8 +113,6 @@ def _messages(record: dict[str, Any], layout: Layout, reading: Reading) -> list[
         messages = _history(record[layout.history], layout.history) + messages
     if not layout.answer:
         return messages
-    if type(value := record[layout.answer]) is str and not layout.thinking and "\r" not in value:
-        return [*messages, Message("assistant", value)]
     reply = _reply(record, layout, layout.answer, reading)
     if len(reply) > 1 and reply[0].role != "assistant":  # it repeats the prompt, as in many preference pairs
         return _last_reply_only(reply)

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import product
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from gabctl.data.corpus.records.reading import Reading
 from gabctl.data.corpus.records.values import BadRecord
@@ -187,20 +187,13 @@ def _find_conversation(names: _Names, prompts: list[str], reply: str | None, rep
     return layout._replace(refused=_refusals(names, layout, reply is not None or not replies))
 
 
-def _find_layout(
-    fields: tuple[str, ...],
-    chat: bool | None,
-    field: str | None,
-    wanted: Sequence[str],
-    reply: str | None,
-    replies: bool,
-) -> Layout:
-    names = _Names(fields)
+def _find_layout(fields: tuple[str, ...], reading: Reading) -> Layout:
+    names, chat, field, replies = _Names(fields), reading.chat, reading.field, reading.replies
     if field is not None:
         field = names.named(field, "--field")
         return _conversation(names, field, (), None) if chat else Layout(text=field)
-    prompts = [names.named(name, "--prompt-field") for name in wanted]
-    prompt, reply = prompts[0] if prompts else None, reply and names.named(reply, "--reply-field")
+    prompts = [names.named(name, "--prompt-field") for name in reading.prompt_fields]
+    prompt, reply = next(iter(prompts), None), reading.reply_field and names.named(reading.reply_field, "--reply-field")
     if chat is False and (prompt or reply):
         raise BadRecord("--prompt-field and --reply-field make conversations. Add --chat")
     text = None if prompt or reply else names.first(*_TEXTS)
@@ -230,13 +223,9 @@ def no_conversation(fields: tuple[str, ...], prompt: str | None = None, reply: s
 
 
 @lru_cache(1024)
-def _cached(fields: tuple[str, ...], *choices: Any) -> Layout:
-    layout = _find_layout(fields, *choices)
+def find_layout(fields: tuple[str, ...], reading: Reading) -> Layout:
+    layout = _find_layout(fields, reading)
     plain = layout == Layout(question=layout.question, answer=layout.answer) and bool(layout.question and layout.answer)
     plain &= "text" not in map(str.lower, layout.question[1:])
     split = _Names(fields).first("split")
     return layout._replace(fields=fields, plain=plain, split=None if split in layout.needed else split)
-
-
-def find_layout(fields: tuple[str, ...], reading: Reading) -> Layout:
-    return _cached(fields, reading.chat, reading.field, reading.prompt_fields, reading.reply_field, reading.replies)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from gabctl.data.corpus.records.layout import TRACES, WEIGHTS
 from gabctl.data.corpus.records.tools import read_calls
@@ -31,28 +31,18 @@ _TEXT_PARTS = (None, "text", "input_text", "output_text", "refusal")
 _TRACE_PARTS = ("reasoning", "thinking")
 
 
-class _Fields(NamedTuple):
-    role: str
-    content: str | None
-    others: list[tuple[str, str]]  # of `_MEANINGFUL`: the usual name, and its spelling here
-
-
 @lru_cache(1024)
-def _message_fields(names: tuple[str, ...]) -> _Fields:
+def _message_fields(names: tuple[str, ...]) -> tuple[str, str | None, list[tuple[str, str]]]:
+    """The spellings of the role and the content, and each of `_MEANINGFUL` with its own."""
     spelt = {name.strip().lower(): name for name in names}
     role, content = (next(filter(None, map(spelt.get, wanted)), None) for wanted in (_ROLE_FIELDS, _CONTENT_FIELDS))
     if not role or not (content or spelt.keys() & {*_CALLS, "refusal"}):
         raise BadRecord(f"a message needs a role and content, but has: {', '.join(names) or 'no fields'}. Mend it")
-    return _Fields(role, content, [(name, spelt[name]) for name in _MEANINGFUL if name in spelt])
+    return role, content, [(name, spelt[name]) for name in _MEANINGFUL if name in spelt]
 
 
 def is_message(value: Any) -> bool:
-    return (
-        type(value) is dict
-        and any(name in value for name in _ROLE_FIELDS)
-        and len(value) > 1
-        and (any(name in value for name in (*_CONTENT_FIELDS, *_CALLS)))
-    )
+    return type(value) is dict and bool(value.keys() & _ROLE_FIELDS and value.keys() & {*_CONTENT_FIELDS, *_CALLS})
 
 
 def is_parts(value: Any) -> bool:
@@ -154,10 +144,8 @@ def _message(item: Any, roles: Mapping[str, str]) -> Message:
     given = str(item[role_field]).strip().lower()
     if (role := roles.get(given) or _ROLE_NAMES.get(given)) is None:
         raise BadRecord(f'the role "{item[role_field]}" is not one of {", ".join(ROLES)}. Map it with --role')
-    content, others = item.get(content_field), {}
-    for name, spelt in other_fields:
-        if (value := item[spelt]) is not None and not is_empty(value):
-            others[name] = value
+    content = item.get(content_field)
+    others = {name: value for name, spelt in other_fields if (value := item[spelt]) is not None and not is_empty(value)}
     if others or type(content) is not str or role == _CALLER or "\r" in content:
         return _full_message(role, content, others)
     return Message(role, content)

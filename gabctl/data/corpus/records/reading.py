@@ -15,7 +15,7 @@ class Reading:
 
     chat: bool | None = False  # None takes documents and conversations alike
     field: str | None = None
-    roles: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    roles: Mapping[str, str] = dataclasses.field(default_factory=dict, hash=False)
     skip_bad: bool = False
     prompt_fields: tuple[str, ...] = ()
     reply_field: str | None = None
