@@ -1,6 +1,7 @@
 """The kernels on processors other than this one."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -8,13 +9,16 @@ from pathlib import Path
 import pytest
 
 from gabctl import jit
+from gabctl.ops.cpu.simd.processor import HAS_VNNI, LANES
 
 ROOT = Path(__file__).parents[2]
+X86, ARM, AVX512 = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu", "+avx2,+avx512f,+avx512bw,+avx512vl"
 GENERIC = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}
 FORCED = {
     "generic": (GENERIC, None),
     "avx2": ({"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}, "+avx2"),
-    "avx512": ({"NUMBA_CPU_NAME": "skylake-avx512", "NUMBA_CPU_FEATURES": "+avx512f,+avx512bw,+avx512vl"}, "+avx512bw"),
+    "avx512": ({"NUMBA_CPU_NAME": "skylake-avx512", "NUMBA_CPU_FEATURES": AVX512}, "+avx512bw"),
+    "avxvnni": ({"NUMBA_CPU_NAME": "alderlake", "NUMBA_CPU_FEATURES": "+avx2,+fma,+avxvnni"}, "+avxvnni"),
 }
 
 COMPILE_FOR_ARM = """
@@ -47,8 +51,35 @@ def test_the_kernel_tests_pass_with_fewer_instructions(name):
     environment, needed = FORCED[name]
     if needed and needed not in jit.target()[2].split(","):
         pytest.skip(f"this processor cannot run {name} code")
-    files = *(f"tests/ops/test_{name}.py" for name in ("kernels", "attention", "casting", "training")), "tests/model"
+    if name == "avx2" and LANES == 8 and not HAS_VNNI:
+        pytest.skip("these are this processor's own instructions")
+    files = ["tests/ops/test_integer_products.py"]
+    if name != "avxvnni":  # which changes nothing else
+        files += (
+            *(f"tests/ops/test_{name}.py" for name in ("kernels", "attention", "casting", "training")),
+            "tests/model",
+        )
     python("-m", "pytest", "-qx", "-p", "no:cacheprovider", "-k", "not definitions", *files, environment=environment)
+
+
+@pytest.mark.parametrize(
+    ("triple", "features", "expected"),
+    [
+        (X86, AVX512, {r"vpmaddubsw.*zmm": 3 * 16, r"vpmaddwd.*zmm": 4 + 2 * 32}),
+        (X86, AVX512 + ",+avx512vnni", {r"vpdpbusd.*zmm": 3 * 16 + 2 * 16, r"vpdpwssd.*zmm": 32}),
+        (X86, "+avx2,+fma,+avxvnni", {r"vex.\s+vpdpbusd.*ymm": 3 * 16 + 2 * 16, r"vex.\s+vpdpwssd.*ymm": 32}),
+        (ARM, "+neon,+dotprod", {"sdot": 3 * 16 + 2 * 16}),
+    ],
+    ids=["avx512", "avx512vnni", "avxvnni", "arm"],
+)
+def test_the_integer_tile_compiles_to_dot_instructions(triple, features, expected):
+    assembly = python("-m", "tests.ops.other_processors", "assembly", triple, features, environment={})
+    assert {pattern: len(re.findall(pattern, assembly)) for pattern in expected} == expected
+
+
+def test_arms_integer_tile_is_right_with_its_instruction_emulated():
+    chosen = "tests/ops/test_integer_products.py", "-k", "need_no_rounding and (5 or 8)", "-p", "no:cacheprovider"
+    assert "2 passed" in python("-m", "tests.ops.other_processors", "emulate", ARM, "+dotprod", *chosen, environment={})
 
 
 def test_the_tile_compiles_to_neon_multiply_adds(tmp_path):

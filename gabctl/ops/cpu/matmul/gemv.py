@@ -61,12 +61,14 @@ def _dots(
         for output, pair in zip(wanted, row_sums, strict=True):
             total = lane_sum(code, reduce(code.fadd, map(code.load, pair)))
             index = code.add(code.mul(number, out.stride), output)
-            with code.if_then(code.icmp_signed("<", output, out.columns), likely=True):
-                with code.if_else(cgutils.is_not_null(code, addend)) as (added, alone):
-                    with added:
-                        code.store(code.fadd(code.load(code.at(addend, index)), total), code.at(out.data, index))
-                    with alone:
-                        code.store(total, code.at(out.data, index))
+            with (
+                code.if_then(code.icmp_signed("<", output, out.columns), likely=True),
+                code.if_else(cgutils.is_not_null(code, addend)) as (added, alone),
+            ):
+                with added:
+                    code.store(code.fadd(code.load(code.at(addend, index)), total), code.at(out.data, index))
+                with alone:
+                    code.store(total, code.at(out.data, index))
 
 
 @jit.inlined

@@ -77,8 +77,10 @@ class _Dot:
         code = self.code
         operands = code.bitcast(weights, self.kind), code.bitcast(activations, self.kind)
         if HAS_VNNI:
-            name = f"llvm.x86.avx512.{'vpdpbusd' if self.kind is BYTES else 'vpdpwssd'}.{32 * LANES}"
-            self.sums = code.llvm(name, INTS, self.sums, *operands)
+            # As assembly, or LLVM would split the 16-bit form in two, for a latency that a tile's many sums hide.
+            name = ("" if AVX512 else "{vex} ") + ("vpdpbusd" if self.kind is BYTES else "vpdpwssd")
+            signature = ir.FunctionType(INTS, [INTS, self.kind, self.kind])
+            self.sums = code.asm(signature, f"{name} $3, $2, $0", "=v,0,v,v", [self.sums, *operands], side_effect=True)
         elif self.kind is SHORTS:
             self.sums = code.opaque(code.add(self.sums, _multiply_pairs(code, *operands)))
         elif HAS_SDOT:
