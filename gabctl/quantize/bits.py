@@ -6,7 +6,9 @@ from itertools import pairwise
 from gabctl.formats.safetensors.model import layouts
 from gabctl.model import ModelConfig, Tensor, tensors
 
-_ENOUGH = 0.015  # nats a token of expected KL divergence, below which more bits are not worth their bytes
+# More bits are not worth their bytes once the expected KL divergence is below this share of that at 4 bits, or below
+# this many nats a token.
+_ENOUGH_SHARE, _ENOUGH_NATS = 0.27, 0.005
 
 
 def size_limit(config: ModelConfig) -> int:
@@ -62,7 +64,8 @@ def choose_bits(config: ModelConfig, costs: Mapping[str, float], widths: tuple[i
             steps.append((gain / price, name, bits, gain, growth))
 
     room, expected = size_limit(config) - stored, sum(costs.values()) * _noise(widths[0])
+    enough = max(_ENOUGH_SHARE * sum(costs.values()), _ENOUGH_NATS)
     for _, name, bits, gain, growth in sorted(steps, reverse=True):
-        if expected > _ENOUGH and chosen[name] == bits and growth <= room:
+        if expected > enough and chosen[name] == bits and growth <= room:
             chosen[name], room, expected = wider[bits], room - growth, expected - gain
     return chosen
