@@ -104,7 +104,7 @@ class Sampled(Struct, kw_only=True):
 
     def settings(self, defaults: Settings, limit: int | None, constraint: Constraint | None, **more: Any) -> Settings:
         same = "temperature", "top_p", "min_p", "frequency_penalty", "presence_penalty", "logit_bias", "seed"
-        given = {name: getattr(self, name) for name in same} | more | {"constraint": constraint}
+        given: dict[str, Any] = {name: getattr(self, name) for name in same} | more | {"constraint": constraint}
         given["repetition_penalty"] = (
             self.repeat_penalty if self.repetition_penalty is None else self.repetition_penalty
         )

@@ -90,21 +90,24 @@ class Tools(NamedTuple):
 
     def _grammar(self, vocabulary: Vocabulary, schemas: list[dict[str, Any]], answer: dict[str, Any] | None) -> str:
         form, literal = self.form, partial(_literal, vocabulary=vocabulary)
-        lead, opening, answers, rules = _LEAD, [form.opening], [], []
-        if not self.forced and answer is not None:
+        free, openings, answers, rules = not self.forced and answer is None, [], [], []
+        if free:
+            tagged = " | ".join(f"{_ANYTHING} {json.dumps(tag)}" for tag in form.openings)
+            announcing = f"({tagged})" if form.tag else rf"/\s*/ {json.dumps(form.opening)}"
+            answers, rules = ["TEXT?"], [f"TEXT: /(?s:.+)/ & ~({announcing} {_ANYTHING})"]
+        elif answer is not None and not self.forced:
             answers, rules = [f"{_LEAD} answer"], [f"answer: {json_rule(answer)}"]
-            opening = re.split(r'(?<=[{"])(?=[":])', form.opening)  # JSON's own lexemes, so that `{"` may start either
-        elif not self.forced:
-            call = f"{_ANYTHING} {json.dumps(form.tag)}" if form.tag else rf"/\s*/ {json.dumps(form.opening)}"
-            lead, answers, rules = "", ["TEXT?"], [f"TEXT: /(?s:.+)/ & ~({call} {_ANYTHING})"]
-            if form.tag in vocabulary.markers:
-                lead = "TEXT?"
-            elif form.tag:  # one lexeme with the tag, since the lexer never gives back what TEXT has taken
-                lead, opening = "ANNOUNCED", [form.opening.removeprefix(form.tag)]
-                rules.append(f"ANNOUNCED: TEXT? {json.dumps(form.tag)}")
+        for number, (tag, opening) in enumerate(form.openings.items()):
+            if not free:  # in JSON's own lexemes, so that `{"` may start an answer too
+                openings.append(" ".join([_LEAD, *map(literal, re.split(r'(?<=[{"])(?=[":])', opening))]))
+            elif tag and tag not in vocabulary.markers:  # one lexeme: the lexer never gives back what TEXT has taken
+                rules.append(f"TAGGED{number}: TEXT? {json.dumps(tag)}")
+                openings.append(f"TAGGED{number} {literal(opening.removeprefix(tag))}")
+            else:
+                openings.append(f"TEXT? {literal(opening)}" if tag else literal(opening))
         if self.functions:
             more = "" if form.separator is None else f"({literal(form.separator)} call)*"
-            answers.append(f"{lead} {' '.join(map(literal, opening))} call {more} {literal(form.closing)}")
+            answers += [f"{opening} call {more} {literal(form.closing)}" for opening in openings]
             calls = (f"{literal(one.name + form.middle)} arguments{n}" for n, one in enumerate(self.functions))
             rules.append("call: " + " | ".join(calls))
             rules += [f"arguments{n}: {json_rule(schema)}" for n, schema in enumerate(schemas)]

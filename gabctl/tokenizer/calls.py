@@ -17,19 +17,26 @@ class CallFormat(NamedTuple):
     middle: str
     separator: str | None  # None if a reply holds one call at most
     closing: str
+    other_tag: str = ""  # that the model writes too, in place of the opening's
 
     @property
     def tag(self) -> str:
         """What announces calls, after any text. Without one, calls can only be the whole reply."""
         return tag[0] if (tag := _TAG.match(self.opening)) else ""
 
+    @property
+    def openings(self) -> dict[str, str]:
+        """Each way to start calls, by its tag."""
+        others = {self.other_tag: self.other_tag + self.opening.removeprefix(self.tag)} if self.other_tag else {}
+        return {self.tag: self.opening} | others
+
     def write(self, calls: Iterable[ToolCall]) -> str:
         written = (call.name + self.middle + json.dumps(call.arguments, ensure_ascii=False) for call in calls)
         return self.opening + (self.separator or "").join(written) + self.closing
 
 
-def json_list(tag: str = "") -> CallFormat:
-    return CallFormat(tag + '[{"name": "', '", "arguments": ', '}, {"name": "', "}]")
+def json_list(tag: str = "", other_tag: str = "") -> CallFormat:
+    return CallFormat(tag + '[{"name": "', '", "arguments": ', '}, {"name": "', "}]", other_tag)
 
 
 class CallPiece(NamedTuple):
@@ -46,6 +53,7 @@ class CallReader:
     def __init__(self, form: CallFormat, names: Collection[str], *, after_text: bool) -> None:
         """With `after_text`, calls may follow text, if the format has a tag."""
         self._form, self._names, self._searches = form, names, after_text and bool(form.tag)
+        self._openings = list(form.openings.values())
         self._held, self._plain = "", False
         self._depth, self._quoted, self._escaped = 0, False, False  # within the arguments
         self.count = 0
@@ -70,20 +78,20 @@ class CallReader:
 
     def _take_text(self) -> str:
         """The text that cannot be the start of a call, nor the white space before one."""
-        opening, held = self._form.opening, self._held
         if not self._searches:
-            self._plain |= not opening.startswith(held.lstrip()[: len(opening)])
+            self._plain |= not self._may_open(len(self._held) - len(self._held.lstrip()))
             return ""
-        at = held.find(opening[0])
-        while at >= 0 and not opening.startswith(held[at : at + len(opening)]):
-            at = held.find(opening[0], at + 1)
-        return self._take(len((held if at < 0 else held[:at]).rstrip()))
+        starts = (found.start() for found in re.finditer(re.escape(self._form.tag[0]), self._held))
+        return self._take(len(self._held[: next(filter(self._may_open, starts), None)].rstrip()))
+
+    def _may_open(self, at: int) -> bool:
+        return any(opening.startswith(self._held[at : at + len(opening)]) for opening in self._openings)
 
     def _take_name(self) -> CallPiece | None:
-        before = (self._form.separator or "") if self.count else self._form.opening
-        start = self._held.find(before) + len(before)
-        name, middle, rest = self._held[start:].partition(self._form.middle)
-        if before not in self._held or not middle:
+        befores = [self._form.separator or ""] if self.count else self._openings
+        starts = [self._held.index(before) + len(before) for before in befores if before in self._held]
+        name, middle, rest = self._held[min(starts) :].partition(self._form.middle) if starts else ("", "", "")
+        if not middle:
             return None
         if name not in self._names:  # an unclosed trace becomes the answer, and no grammar has bound that
             self._plain = True

@@ -11,7 +11,7 @@ WEATHER = {"name": "get_weather", "description": "Get the current weather in a c
 def test_granite_calls_a_tool_and_answers_from_its_result(real_model):
     messages = [{"role": "user", "content": "What is the weather in Oslo right now?"}]
     ask = {"tools": [{"type": "function", "function": WEATHER}], "temperature": 0, "max_tokens": 40, "timeout": 300}
-    with serving(real_model("ibm-granite/granite-3.1-1b-a400m-instruct")) as server:
+    with serving(real_model("ibm-granite/granite-3.1-1b-a400m-instruct"), "--dtype", "bf16", "--threads", 1) as server:
         assert server.client.models.list().data[0].id == "granite-3.1-1b-a400m-instruct"
         choice = server.chat(messages, **ask).choices[0]
         (call,) = choice.message.tool_calls

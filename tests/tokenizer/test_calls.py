@@ -24,7 +24,7 @@ _OPENING, _CLOSING = '<tool_call>\n{"name": "', "}\n</tool_call>"
 
 # The ways of Granite 3, which only asks for its marker, of Qwen, and of Llama 3.
 STYLES = {
-    "listed": (" <|tool_call|>", "", json_list("<|tool_call|>")),
+    "listed": (" <|tool_call|>", "", json_list("<|tool_call|>", "<tool_call>")),
     "tagged": ("", _TAGGED, CallFormat(_OPENING, '", "arguments": ', _CLOSING + _OPENING, _CLOSING)),
     "bare": ("", _BARE, CallFormat('{"name": "', '", "parameters": ', None, "}")),
 }
@@ -52,12 +52,13 @@ def test_the_format_is_learnt_and_is_what_fine_tuning_scores(tmp_path, style):
 
 
 @pytest.mark.parametrize("style", STYLES)
-@given(text=TEXT, values=st.lists(TEXT, max_size=3), size=st.integers(1, 40))
-def test_text_and_calls_are_read_back_however_they_are_cut(style, text, values, size):
+@given(text=TEXT, values=st.lists(TEXT, max_size=3), size=st.integers(1, 40), other=st.booleans())
+def test_text_and_calls_are_read_back_however_they_are_cut(style, text, values, size, other):
     form = STYLES[style][2]
     calls = [ToolCall("count", {value: {"inner": [value]}}) for value in values[: None if form.separator else 1]]
     text = "" if calls and not form.tag else text
-    whole, reader = text + (form.write(calls) if calls else ""), CallReader(form, ["count"], after_text=True)
+    written = form.write(calls).replace(form.tag, form.other_tag, other and bool(form.other_tag)) if calls else ""
+    whole, reader = text + written, CallReader(form, ["count"], after_text=True)
     pieces = [piece for at in range(0, len(whole), size) for piece in reader.add(whole[at : at + size])]
     pieces += reader.add("", last=True)
     assert "".join(piece for piece in pieces if isinstance(piece, str)) == (text.rstrip() if calls else text)

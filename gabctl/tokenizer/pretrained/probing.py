@@ -20,7 +20,7 @@ _CALL_ID = "a1b2c3d4e"  # some templates insist on nine characters
 _ARGUMENTS = r'\{\s*"n":\s*1\s*\}'
 # Some templates write no calls themselves, but tell the model to use a tag, whose format is then known.
 _ASKED_FORMATS = (
-    json_list("<|tool_call|>"),
+    json_list("<|tool_call|>", "<tool_call>"),  # Granite 3.1 is asked for the first, and mostly spells the second
     CallFormat(
         '<tool_call>\n{"name": "', '", "arguments": ', '}\n</tool_call>\n<tool_call>\n{"name": "', "}\n</tool_call>"
     ),
