@@ -36,7 +36,7 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--list", action="store_true", help="show the rows and their peers, and run nothing")
     parser.add_argument("--prepare", action="store_true", help="make the rows' input files, and measure nothing")
     parser.add_argument("--no-peers", action="store_true", help="run gabctl alone")
-    parser.add_argument("--peer", default="*", metavar="PATTERN", help="run only the peers whose names match")
+    parser.add_argument("--peer", action="append", metavar="PATTERN", help="run only the peers that match; repeatable")
     parser.add_argument("--rounds", type=int, metavar="N", help="rounds for every row, in place of its own number")
     options = parser.parse_args(arguments)
 
@@ -55,9 +55,10 @@ def main(arguments: list[str]) -> int:
         return 0
 
     print(report.hardware(), report.HEADER, sep="\n\n", flush=True)
+    wanted = [] if options.no_peers else options.peer or ["*"]
     failed, absences = False, set()
     for row in chosen.values():
-        peers = [peer for peer in row.peers if not options.no_peers and fnmatch(peer.name, options.peer)]
+        peers = [peer for peer in row.peers if any(fnmatch(peer.name, pattern) for pattern in wanted)]
         absences |= {peer.absent for peer in peers if peer.absent}
         present, began = [peer for peer in peers if not peer.absent], time.monotonic()
         try:
