@@ -11,14 +11,14 @@ import numpy as np
 _USUAL_CHANCES = 0.12, 0.35, 0.55, 0.66, 0.76, 0.83, 0.87, 0.9, 0.92, 0.93, 0.94, 0.95
 _LONGEST_MATCH = len(_USUAL_CHANCES)
 _TRUST = 6  # the guesses that the usual chance counts as
-_BENEFIT = 4  # of the doubt, in right guesses
+_BENEFIT = 4  # right guesses that a reply is credited with at its start
 _MEMORY = 0.98  # what each guess leaves of the earlier ones' weight
 
-_ROWS = 2, 4, 8, 16  # in a step with drafts. They are few, because each is recorded or compiled when it is first used
+_ROWS = 2, 4, 8, 12, 16  # the sizes of a step with drafts
 LONGEST_DRAFT = _ROWS[-1] - 1
 _LEAST_GAIN = 1.15  # the estimates are rough
-# Recording a new size takes about four plain steps. Its first use is charged one, until so many have been taken.
-_LONG_LIVED = 600
+# Recording a size takes about four plain steps. So a young engine keeps to two, and charges a first use one step.
+_YOUNG_STEPS, _YOUNG_ROWS = 600, (4, 12)
 _DENSE_ROW, _MIXTURE_ROW = 0.2, 0.4  # what a further row costs until that is measured, in steps of one row
 _FORGET_AFTER = 2000  # steps, since costs move with the length of the text and the machine's load
 _UNCOMPILED = 2  # on a GPU, the plain steps that one with drafts costs, besides one for each sequence
@@ -102,7 +102,7 @@ class Planner:
         offers = [(chance, key) for key, guess in guesses.items() for chance in guess.chances]
         offers.sort(key=lambda offer: -offer[0])
         best, chosen = _LEAST_GAIN, []
-        for rows in _ROWS:
+        for rows in _YOUNG_ROWS if self._steps < _YOUNG_STEPS else _ROWS:
             if len(taken := offers[: rows - sequences]) == rows - sequences > 0:
                 gain = (1 + sum(chance for chance, _ in taken) / sequences) / self._cost(rows, sequences)
                 if gain > best:
@@ -113,10 +113,11 @@ class Planner:
         """In plain steps."""
         if not self._timed:
             return _UNCOMPILED + sequences
-        unrecorded = rows not in self._used and self._steps < _LONG_LIVED
+        unrecorded = rows not in self._used and self._steps < _YOUNG_STEPS
         return self._estimate(rows) / self._estimate(sequences) + unrecorded
 
     def _estimate(self, rows: int) -> float:
-        nearest = min(self._seconds, key=lambda known: abs(known - rows), default=rows)
-        usual, usual_nearest = (1 + self._row * (count - 1) for count in (rows, nearest))
-        return min(self._seconds[nearest]) * usual / usual_nearest if self._seconds else usual
+        timed = [size for size, steps in self._seconds.items() if len(steps) > 1]  # one may have been interrupted
+        nearest = min(timed, key=lambda size: abs(size - rows), default=rows)
+        usual, usual_nearest = (1 + self._row * (size - 1) for size in (rows, nearest))
+        return min(self._seconds[nearest]) * usual / usual_nearest if timed else usual

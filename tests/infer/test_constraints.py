@@ -169,6 +169,17 @@ def test_flags_that_make_no_constraint_are_refused(gabctl, flags, message):
     assert message in gabctl("generate", "Hi", "-m", MOE, *flags, status=2).stderr
 
 
+def test_an_answer_that_cannot_go_on_is_an_error_and_spares_its_batch():
+    model = package.load(WIKI)
+    vocabulary = model.loaded.vocabulary
+    stuck = Settings(constraint=Constraint(vocabulary, 'start: "r" /[河川]/'), max_tokens=5)
+    replies = [Reply(vocabulary, [1], settings) for settings in (stuck, Settings(max_tokens=5))]
+    failed, free = engine_for(model.loaded, 2).finish_all(replies)
+    assert failed.error and (failed.text, failed.finish, len(free.tokens)) == ("r", "length", 5)
+    with pytest.raises(InputError, match="could not be held"):
+        model.generate("The ", constraint=stuck.constraint)
+
+
 def test_a_character_model_chooses_among_what_it_can_write():
     model = package.load(WIKI)
     assert model.generate("The ", choices=["river", "delta"]) in ("river", "delta")

@@ -78,7 +78,7 @@ def test_the_cache_is_right_for_the_next_prompt_after_a_stop_inside_a_draft(tmp_
     model = load_model(models.chaotic(tmp_path / "m.safetensors", 256))
     prompt, engine = prompts(20)[0], engine_for(model)
     tokens = models.uncached(model, prompt, 6)
-    monkeypatch.setattr(Drafter, "guess", lambda _, text, most: Guess([*tokens[1:4], 9, 9, 9, 9], [1.0] * 7))
+    monkeypatch.setattr(Drafter, "guess", lambda _, text, most: Guess([*tokens[1:4], *[9] * 8], [1.0] * 11))
     reply = finish(engine, prompt, Settings(temperature=0, max_tokens=3))
     assert (reply.tokens, reply.accepted) == (tokens[:3], 1)
     monkeypatch.undo()

@@ -35,7 +35,9 @@ class Guide:
     @property
     def done(self) -> bool:
         """Whether nothing more can follow."""
-        return not self._closing if self.took_over else self._matcher.is_stopped()
+        if self.took_over:
+            return not self._closing
+        return self._matcher.is_stopped() and not self._matcher.is_error()
 
     def shifts(self, *, spaced: bool) -> np.ndarray:
         """0 for each id that may come next, and -inf for the rest. If `spaced`, white space may lead the answer."""
