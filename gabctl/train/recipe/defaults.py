@@ -133,7 +133,7 @@ def with_adapters(recipe: Recipe, kind: Kind, rank: int) -> Recipe:
     """
     lora, is_open, choices = replace(recipe.lora, rank=rank), is_open_model(recipe), recipe.model.experts_per_token
     if rank and not lora.init_scale:
-        lora = replace(lora, init_scale=2.0 if is_open else 1.0)
+        lora = replace(lora, init_scale=2.0 if is_open and kind == "finetune" else 1.0)
     if rank and lora.embedding is None:
         lora = replace(lora, embedding=not is_open)
     if rank and is_open and lora.markers is None:
@@ -159,7 +159,7 @@ def with_learning_rate(recipe: Recipe, kind: Kind) -> Recipe:
     narrowness = 768 / recipe.model.dim
     lr = min(6e-5 * narrowness ** (2 if narrowness > 1 else 0.75), 1e-3)
     if recipe.lora.rank:
-        lr = min((15 if is_open_model(recipe) else 10) * lr, 3.2e-3)
+        lr = min((15 if is_open_model(recipe) and kind == "finetune" else 10) * lr, 3.2e-3)
     elif kind == "pretrain" and not is_open_model(recipe):
         lr = 3e-4
     return replace(recipe, optimizer=replace(recipe.optimizer, lr=recipe.optimizer.lr or float(f"{lr:.2g}")))

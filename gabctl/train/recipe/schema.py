@@ -152,7 +152,8 @@ class LoraSettings(Table, frozen=True):
         int, Meta(ge=1, le=4096), about("rank for each expert; default: rank, or less for an open model's many experts")
     ] = 0
     init_scale: Annotated[
-        Positive, about("how large the random factor starts, over PEFT's; default: 2 for the open families, else 1")
+        Positive,
+        about("how large the random factor starts, over PEFT's; default: 2 to fine-tune an open model, else 1"),
     ] = 0.0
     embedding: Annotated[bool | None, about("train the whole embedding too; default: for Gab and WikiGPT")] = None
     markers: Annotated[bool | None, about("train the chat markers' rows of it; default: for the open families")] = None
