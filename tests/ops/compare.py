@@ -9,7 +9,7 @@ from gabctl.ops.cpu.simd.processor import HAS_BF16
 
 # Relative to the largest value. bf16 keeps 8 bits, and the definition rounds at more places than the kernels do.
 TOLERANCE = {"f32": 2e-5, "bf16": 2e-2}
-needs_bf16 = pytest.mark.skipif(not HAS_BF16, reason="this processor's kernels compute in float32 when asked for bf16")
+needs_bf16 = pytest.mark.skipif(not HAS_BF16, reason="this processor has no bf16 instructions")
 in_each_precision = pytest.mark.parametrize("precision", ["f32", pytest.param("bf16", marks=needs_bf16)])
 
 

@@ -8,6 +8,7 @@ from gabctl import ops
 from gabctl.model import Transformer, tensors
 from tests.model.test_transformer import DENSE, GRANITE, IDS, stored_weights
 from tests.ops.compare import assert_close
+from tests.ops.test_attention import LAYERS, assert_continuations_match
 
 PROMPT = 9
 
@@ -45,6 +46,27 @@ def test_a_token_has_the_same_bits_alone_and_among_others(config, dtype, transpo
         assert np.array_equal(together, decode(model, [[1]] * len(together)))
 
 
+def test_a_decode_step_may_start_a_sequence(backend):
+    model = model_as(DENSE, "bf16")
+    logits = model.extend([model.new_cache()], mx.array(IDS[:3]), [3], every_place=True)
+    assert_close(logits, model.logits(IDS[:3]), 2e-2)
+
+
 def test_several_tokens_in_a_step_get_the_logits_of_the_whole_text(backend):
     model = model_as(GRANITE, "f32")
     assert_close(decode(model, [[3, 2], [1], [5]]), model.logits(IDS[: PROMPT + 9])[PROMPT:], 2e-5)
+
+
+@pytest.mark.parametrize("top_k", [50, 9000])
+def test_a_forbidden_id_is_not_drawn_even_by_the_lowest_random_number(top_k):
+    logits = np.where(np.arange(9000) % 3000 == 7, 0, -np.inf).astype(np.float32)
+    with ops.use_definitions(False):
+        assert ops.sample(mx.array(logits[None]), 9000, [ops.Draw(1.0, top_k, 1.0, 0.0, 0.0)]).item() == 7
+
+
+@pytest.mark.parametrize("prompt", [1, 6, 601])
+def test_a_bf16_cache_is_read_in_parts_and_quarters_as_a_whole(prompt):
+    layer = LAYERS["llama"]
+    stored = layer.tree(50)
+    stored["q"] *= 3  # so that it matters which value a score goes with
+    assert_continuations_match(layer, stored, "bf16", (prompt, 2), 4, capacity=700)

@@ -1,5 +1,6 @@
 """Products of rounded activations: exact where nothing needs rounding, and close where something does."""
 
+import mlx.core as mx
 import numpy as np
 import pytest
 from hypothesis import example, given, settings
@@ -14,8 +15,10 @@ from gabctl.ops.cpu.matmul.matrix import as_matrix
 from gabctl.ops.cpu.runtime.program import program
 from gabctl.ops.cpu.simd.processor import AVX2, HAS_BF16
 from tests.ops.compare import assert_close, assert_kernels_match, random_tree, stored_as
+from tests.ops.test_kernels import mixture_tree, run_mixture
 
 each_width = pytest.mark.parametrize("bits", ops.CODE_BITS)
+floats_are_rounded = pytest.mark.skipif(not AVX2 or HAS_BF16, reason="only x86 without bf16 rounds float weights")
 
 
 def multiply(x, weight):
@@ -73,7 +76,7 @@ def test_an_activation_that_is_not_finite_spoils_only_its_own_row(dtype, value):
     assert not out[4].any()
 
 
-@pytest.mark.skipif(not AVX2 or HAS_BF16, reason="float weights are rounded to integers only on x86 without bf16")
+@floats_are_rounded
 @pytest.mark.parametrize("base", ["f32", "f16", "bf16", "q8"])
 @pytest.mark.parametrize(("tokens", "inputs", "outputs"), [(1, 128, 128), (37, 131, 1601), (530, 200, 141)])
 def test_frozen_matrices_are_multiplied_in_16_bits_both_ways(base, tokens, inputs, outputs):
@@ -86,3 +89,19 @@ def test_frozen_matrices_are_multiplied_in_16_bits_both_ways(base, tokens, input
     rounded = assert_kernels_match(compute, tree, "bf16", tolerance=1e-3)
     exact = assert_kernels_match(compute, tree, "f32")
     assert not any(np.array_equal(rounded[name], exact[name]) for name in exact)
+
+
+@floats_are_rounded
+def test_trained_experts_are_multiplied_in_16_bits():
+    tree = mixture_tree(70, 5, 130, 150) | random_tree(5, gate=(5, 150, 130))
+    assert_kernels_match(lambda w, p: run_mixture(w, p, 2, ops.Routing(1.0)), tree, "bf16", tolerance=2e-3)
+
+
+@each_width
+@pytest.mark.parametrize("tokens", [1, 6, 70])
+def test_quantised_experts_stay_close_to_their_float_products(bits, tokens):
+    tree = mixture_tree(tokens, 5, 130, 150)
+    w = {name: mx.array(values) for name, values in tree.items()}
+    w |= {name: ops.place(ops.cast(tree[name], f"q{bits}")) for name in ("up", "down")}
+    with ops.use_definitions(False):
+        assert_close(run_mixture(w, "bf16", 3, None)[0], run_mixture(w, "f32", 3, None)[0], 1e-2)

@@ -14,6 +14,7 @@ from gabctl.ops.definitions.sampling import GREEDY_BELOW, Draw
 from gabctl.ops.weights import view
 
 _ABOVE_ONE = 0x3F800001  # as a float32's bits, which for positive numbers sort as the numbers do
+_LEAST = 1e-34  # `exp` gives a little less than this, and not 0, for an id whose logit is -∞
 _FEW = 32  # a pass that packs costs as much as several that count, so it waits for this small a share
 
 
@@ -63,6 +64,19 @@ def _at_least(weights: np.ndarray, floor: np.float32) -> tuple[np.int32, np.floa
 
 
 @compiled
+def _ids_reaching(weights: np.ndarray, floor: np.float32, count: int) -> np.ndarray:
+    """The ids of the `count` weights that reach the floor. Most vectors hold none."""
+    ids, found, source = np.empty(count, np.int32), 0, pointer(np.int64(weights.ctypes.data), np.float32)
+    for start in range(0, len(weights), LANES):
+        if lane_max(load(source, start, len(weights))) >= floor:
+            for i in range(start, min(start + LANES, len(weights))):
+                if weights[i] >= floor:
+                    ids[found] = i
+                    found += 1
+    return ids
+
+
+@compiled
 def _pick(x: np.ndarray, temperature: float, top_k: int, top_p: float, min_p: float, uniform: float) -> int:
     """Bisect on a weight's bits for the least one that stays, packing the candidates together once they are few."""
     weights, ids = _weigh(x, temperature), np.empty(0, np.int32)
@@ -80,13 +94,9 @@ def _pick(x: np.ndarray, temperature: float, top_k: int, top_p: float, min_p: fl
             continue
         low, floor = middle, trial
         if not len(ids) and count < len(x) // _FEW:
-            ids, packed = np.empty(count, np.int32), 0
-            for i in range(len(weights)):
-                if weights[i] >= floor:
-                    ids[packed], weights[packed] = i, weights[i]
-                    packed += 1
-            weights = weights[:packed]
-    floor = max(floor, np.float32(min_p))
+            ids = _ids_reaching(weights, floor, count)
+            weights = weights[ids]
+    floor = max(floor, np.float32(max(min_p, _LEAST)))
     total = running = 0.0
     for i in range(len(weights)):
         total += weights[i] * (weights[i] >= floor)

@@ -18,12 +18,13 @@ from gabctl.ops.cpu.attention.products import padded
 from gabctl.ops.cpu.runtime.buffers import empty
 from gabctl.ops.cpu.runtime.kernel import Kernel, Task, ceil_div, row_tasks, share
 from gabctl.ops.cpu.simd.codegen import FLOATS, INT64, Code, primitive
-from gabctl.ops.cpu.simd.pointers import F32, F32Array, array_at, pointer, window
+from gabctl.ops.cpu.simd.pointers import F32, F32Array, address, array_at, item_size, pointer, prefetch, window
 from gabctl.ops.cpu.simd.processor import LANES, LINE, REGISTERS
 from gabctl.ops.cpu.simd.vector import emit_load, exp, fma, lane_max, lane_sum, load, maximum, splat, store, within
 
 _HEADS = REGISTERS // 5  # that work together, with four sums each
 _BLOCK = 8  # quads: their values stay in the first-level cache until every head has used them
+_SHORT = 256  # positions whose streams would end before they gathered speed, so that all are fetched at once
 _LEAD = 1024  # bytes by which fetching runs ahead in each stream
 
 
@@ -119,6 +120,10 @@ def _attend_part(size: int, group: int) -> Kernel:
         quads, quarter = ceil_div(length, 4), length // 4 if parts > 1 else 0
         scores = array_at(pointer(task.scratch, np.float32), group, padded(length) + LANES)
         out = array_at(partial[(span * kv.heads + kv_head) * group * parts + part], group, size, parts * partial.stride)
+        if length <= _SHORT:
+            for offset in range(0, length * size * item_size(keys), LINE):
+                prefetch(address(keys.data) + offset, 2)
+                prefetch(address(values.data) + offset, 2)
         for quad in range(quads):
             _score(keys, size, group, quarter, quad, queries[span] + kv_head * group * size, scores)
         for head in range(group):

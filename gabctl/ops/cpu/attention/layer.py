@@ -39,6 +39,7 @@ class _Input:
             self.values = out
 
     def take(self) -> np.ndarray:
+        """As `Projection.take`."""
         return self.__dict__.pop("values")
 
     def backward(self, gradient: Operand, dx: np.ndarray, *, add: bool) -> None:
@@ -77,12 +78,13 @@ def attention(
         queries, mixed = (empty_like(q, tile.dtype) for _ in range(2))
         splits = 1 if decoding() else ceil_div(4 * threads.count(), count)
         rotate_and_store(count * splits, q=q, k=k, v=v, rope=rope, scale=scale, queries=queries, kv=kv, packed=packed)
-        both_ways: dict[str, Any] = {"queries": queries, "kv": kv, "out": mixed}
         if decoding():
             attend_once(queries, kv, mixed)
         else:
-            both_ways |= {"routines": routines_for(tile, dtype_of(kv.element)), "packed": packed, "mask": mask}
-            both_ways["log_sums"] = np.empty(tokens * heads, np.float32) if training() else None
+            both_ways: dict[str, Any] = {  # what the forward and the backward kernel both take
+                "routines": routines_for(tile, dtype_of(kv.element)), "queries": queries, "kv": kv, "packed": packed,
+                "mask": mask, "out": mixed, "log_sums": np.empty(tokens * heads, np.float32) if training() else None,
+            }  # fmt: skip
             attend(count * heads, **both_ways, scratch=attend_scratch(length, head_dim))
         last = Operand(mixed, precision)
         output = Output(last, weights.output, weights.output_bias, dropout and dropout.at(1), residual, out)

@@ -13,7 +13,7 @@ from gabctl.ops.cpu.runtime.program import program
 
 type Step = Callable[[mx.array, Continuations], mx.array]
 
-_RECORDED_TOKENS = 256  # in all the recordings kept: each holds its activations, about 1 MB a token
+_RECORDED_TOKENS = 256  # in all the recordings kept: each holds its activations, under 1 MB a token
 
 
 @dataclass(frozen=True)

@@ -56,7 +56,8 @@ def mixture(
 ) -> tuple[mx.array, RoutingStats | None]:
     tokens, dim = x.shape
     # With frozen experts, as under LoRA, activations are what fills the memory. So their inputs and outputs, which
-    # are two thirds of it, are not kept for the backward pass.
+    # are two thirds of it, are not kept: the backward pass sorts x again, and takes the shares'
+    # gradient from the hidden layer.
     frozen = not isinstance(weights.down, Trained)
 
     def forward(x: np.ndarray, residual: np.ndarray) -> Any:

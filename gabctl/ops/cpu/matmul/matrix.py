@@ -27,15 +27,13 @@ class Trained:
 class Matrix:
     """One matrix, or several alike: one for each expert."""
 
-    table: (
-        np.ndarray
-    )  # int64: for each matrix, the address of its values and, if it is quantised, of its scales and biases
-    kind: str
+    table: np.ndarray  # int64: for each matrix, the address of its values, and of any scales and biases
+    kind: str  # as `dtype_of` names it
     rows: int
     columns: int
     row_bytes: int  # between the rows in memory
     transposed: bool  # the rows in memory are this matrix's columns
-    owner: Any
+    owner: Any  # the stored weight, whose memory the table points to
 
     @property
     def shape(self) -> tuple[int, ...]:

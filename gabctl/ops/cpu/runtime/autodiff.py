@@ -1,4 +1,4 @@
-"""Attaching kernels to MLX's automatic differentiation.
+"""Running an operation's kernels: plainly, under MLX's automatic differentiation, or in a recorded decode step.
 
 MLX carries the activations' gradients from one operation to the next. A weight's gradient never enters MLX: the
 kernels add it straight into the sum over micro-batches, which saves a second copy of the model.
@@ -15,13 +15,14 @@ import numpy as np
 
 from gabctl.errors import InputError
 from gabctl.ops.cpu.runtime.arena import Arena
+from gabctl.ops.cpu.runtime.buffers import Workspace, reusing
 from gabctl.ops.cpu.runtime.program import program
 
 # Takes the gradient of each output; returns that of each input.
 type Backward = Callable[..., Sequence[mx.array]]
 type Forward = Callable[..., tuple[Sequence[mx.array], Backward]]
 
-_SMALL = 1 << 20  # up to this many values, copying unset memory into MLX is quicker than asking its thread for some
+_SMALL = 1 << 16  # up to this many values, copying unset memory into MLX is quicker than asking its thread for some
 
 
 @dataclass
@@ -42,6 +43,7 @@ class Recorder:
 
     addresses: set[int]  # of the arrays that a replay fills again
     id_limit: int = 2**31  # the rows of the smallest table that the ids index
+    workspace: Workspace = field(default_factory=dict)
 
 
 trace: ContextVar[Trace | None] = ContextVar("trace", default=None)
@@ -98,8 +100,8 @@ def attach(forward: Forward, *inputs: mx.array) -> Sequence[mx.array]:
 
     `forward` queues kernels, and returns its outputs and the function that queues the backward pass.
     """
-    current = trace.get()
-    with program():
+    current, recorded = trace.get(), recorder.get()
+    with program(), reusing(recorded.workspace if recorded else None):
         outputs, backward = forward(*map(memory_of, inputs))
     pending = [backward] if current else []
     node: Any = mx.custom_function(lambda *_: tuple(outputs))

@@ -1,12 +1,19 @@
 """Working memory for the kernels, reused so that a step does not pay for fresh pages."""
 
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from itertools import count
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+type Workspace = dict[tuple[Any, ...], np.ndarray]
+
 _ALIGNMENT = 64
+_reused: ContextVar[tuple[Workspace, Iterator[int]] | None] = ContextVar("reused", default=None)
 
 
 class _FreeList:
@@ -48,6 +55,19 @@ class _Loan:
         self.free_list.give_back(self.block)
 
 
+@contextmanager
+def reusing(workspace: Workspace | None) -> Iterator[None]:
+    """Inside, `empty` gives the same matrices as it did to earlier operations that had this workspace.
+
+    A recorded program keeps all of its memory for good, so its layers share theirs.
+    """
+    token = _reused.set(None if workspace is None else (workspace, count()))
+    try:
+        yield
+    finally:
+        _reused.reset(token)
+
+
 def empty(rows: int, columns: int, dtype: DTypeLike = np.float32) -> np.ndarray:
     """A matrix whose rows start on cache lines, so that a kernel may store a whole vector over a row's end."""
     kind = np.dtype(dtype)
@@ -55,7 +75,11 @@ def empty(rows: int, columns: int, dtype: DTypeLike = np.float32) -> np.ndarray:
     if stride % 2048 == 0:
         stride += _ALIGNMENT  # or a column would fall into one set of the cache
     interface = {"shape": (rows, columns), "strides": (stride, kind.itemsize), "typestr": kind.str}
-    return np.asarray(_Loan(rows * stride, interface))
+    matrix = np.asarray(_Loan(rows * stride, interface))
+    if reused := _reused.get():
+        workspace, numbers = reused
+        return workspace.setdefault((next(numbers), rows, columns, kind), matrix)
+    return matrix
 
 
 def empty_like(matrix: np.ndarray, dtype: DTypeLike) -> np.ndarray:

@@ -27,7 +27,8 @@ WORDS, DOUBLES = 46, 6
 STAGE = HEADER + WORDS + DOUBLES
 
 # What the threads share. Counters only grow, from one program to the next, and each has its own cache line.
-_TAKEN, _DONE, _ASLEEP, _LIMIT = 0, 16, 32, 48
+_TAKEN, _DONE, _ASLEEP, _LIMIT = 0, 16, 32, 48  # tasks taken, tasks done, threads asleep, tasks offered
+# The running program: the number of its first task and its address; then the threads' scratch memory.
 _BASE, _PROGRAM, _SCRATCH, _SCRATCH_SIZE = range(_LIMIT + 1, _LIMIT + 5)
 _SPINS = 2000  # checks before a waiting thread starts offering its core to others
 _PATIENCE = 2000  # offers before an idle thread sleeps: about a millisecond
@@ -60,6 +61,7 @@ def _yield_core(code: Code) -> None:
 
 @primitive(types.int64)
 def _pipe(code: Code, name: Any, descriptor: Any, target: Any, count: Any) -> Any:
+    """C's `read` or `write`. A thread sleeps by reading one byte from a pipe, and any byte wakes it."""
     return code.llvm(code.kinds[0].literal_value, INT64, code.trunc(descriptor, INT32), target, count)
 
 

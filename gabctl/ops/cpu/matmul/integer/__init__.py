@@ -1,4 +1,4 @@
-"""Matrix products in integers, of which a processor multiplies two to four times as many as floats.
+"""Matrix products in integers, which a processor multiplies faster than floats.
 
 Each GROUP of activations is rounded against its own scale, as the weights are. A group's dot product is then exact,
 and the groups are added in order, so a row's result is the same bits whichever rows are multiplied with it.

@@ -12,7 +12,7 @@ from numba.core import cgutils
 
 from gabctl import threads
 from gabctl.ops.cpu.matmul.gemv import busy_group
-from gabctl.ops.cpu.matmul.integer.tile import FROM_FLOATS, ROWS, emit_tile, group_words, per_word
+from gabctl.ops.cpu.matmul.integer.tile import FROM_FLOATS, emit_tile, group_words, per_word
 from gabctl.ops.cpu.matmul.integer.unpacking import (
     LaneRows,
     code_words,
@@ -23,7 +23,7 @@ from gabctl.ops.cpu.matmul.integer.unpacking import (
 )
 from gabctl.ops.cpu.matmul.matrix import Matrix, MatrixTable, Source, source_at
 from gabctl.ops.cpu.matmul.packing import Panels, Region, packer
-from gabctl.ops.cpu.matmul.tile import COLUMNS, F32_TILE, VECTORS
+from gabctl.ops.cpu.matmul.tile import COLUMNS, F32_TILE, ROWS, VECTORS
 from gabctl.ops.cpu.runtime.autodiff import decoding
 from gabctl.ops.cpu.runtime.kernel import Kernel, Routine, Task, ceil_div
 from gabctl.ops.cpu.simd.codegen import INT64, INTS, Code, primitive
@@ -152,8 +152,10 @@ def _sweeper(bits: int) -> Routine:
             before = addend + (row * out.stride if addend else 0)
             share = Ahead(ahead.start + fetched * ahead.stride, ahead.stride, rate if fetched < ahead.lines else 0)
             fetched += rate * groups
-            if part.rows > 2:
+            if part.rows > 4:
                 _tile(bits, ROWS, rows, panel, sides, part, before, share)
+            elif part.rows > 2:
+                _tile(bits, 4, rows, panel, sides, part, before, share)
             else:
                 _tile(bits, 2, rows, panel, sides, part, before, share)
 

@@ -13,13 +13,12 @@ from numba.core import cgutils
 
 from gabctl.ops.cpu.matmul.tile import COLUMNS
 from gabctl.ops.cpu.simd.codegen import FLOATS, INT8, INT16, INT32, INT64, INTS, Code
-from gabctl.ops.cpu.simd.processor import AVX2, AVX512, HAS_SDOT, HAS_VNNI, LANES, REGISTERS
+from gabctl.ops.cpu.simd.processor import AVX2, AVX512, HAS_SDOT, HAS_VNNI, LANES
 from gabctl.ops.cpu.simd.vector import fma
 from gabctl.ops.weights import GROUP
 
 FROM_FLOATS = 16  # the `bits` of weights that are rounded from floats as they are packed
 LARGEST_WEIGHT = 4095  # of those. With the largest activation, a group's sum just fits 32 bits
-ROWS = 6 if HAS_VNNI or REGISTERS > 16 else 4  # without one instruction that multiplies and adds, products need room
 BYTES, SHORTS = ir.VectorType(INT8, 4 * LANES), ir.VectorType(INT16, 2 * LANES)
 
 

@@ -73,8 +73,8 @@ def _load_transposed(code: Code, address: Any, rows: list[Any], octets: list[int
         lanes = ([start + half + lane for start in range(0, LANES, 4) for lane in pattern] for half in (0, 2))
         return [code.opaque(code.shuffle(x, y, half)) for half in lanes]
 
-    upper, lower = (mix(*pair, [0, LANES, 1, LANES + 1]) for pair in (vectors[:2], vectors[2:]))
-    return [word for pair in zip(upper, lower, strict=True) for word in mix(*pair, [0, 1, LANES, LANES + 1])]
+    upper, lower = (mix(x, y, [0, LANES, 1, LANES + 1]) for x, y in (vectors[:2], vectors[2:]))
+    return [word for x, y in zip(upper, lower, strict=True) for word in mix(x, y, [0, 1, LANES, LANES + 1])]
 
 
 def code_words(code: Code, bits: int, source: Any, rows: list[Any], group: Any) -> Iterator[Any]:
