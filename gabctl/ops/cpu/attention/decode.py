@@ -81,12 +81,14 @@ def _mix(
             code.store(code.get(place, FLOATS), sums[cell])
         with cgutils.for_range(code, end, start=first) as loop:
             own = code.at(weights.data, code.mul(loop.index, INT64(4)))
-            for (index, row), channel in product(enumerate(_quad(code, values, quarter, loop.index)), channels):
-                value = _read(code, row, channel, size, fetch=0 in heads)
-                for head in heads:
-                    weight = code.load(code.at(own, code.add(code.mul(weights.stride, INT64(head)), INT64(index))))
-                    total = fma(code, value, code.splat(weight), code.load(sums[head, channel]))
-                    code.store(code.opaque(total), sums[head, channel])
+            for index, row in enumerate(_quad(code, values, quarter, loop.index)):
+                offsets = (code.add(code.mul(weights.stride, INT64(head)), INT64(index)) for head in heads)
+                factors = [code.splat(code.load(code.at(own, offset))) for offset in offsets]
+                for channel in channels:
+                    value = _read(code, row, channel, size, fetch=0 in heads)
+                    for head, factor in zip(heads, factors, strict=True):
+                        total = fma(code, value, factor, code.load(sums[head, channel]))
+                        code.store(code.opaque(total), sums[head, channel])
         for cell, place in places.items():
             code.put(place, code.load(sums[cell]))
 
