@@ -62,9 +62,11 @@ def test_ollamas_engines_predict_as_gabctl(gabctl, tmp_path, ollama, case):
     """It runs Qwen3 in an engine of its own, and the others in an older llama.cpp."""
     model = random_model(tmp_path, *CASES[case])
     ours = formats.load_model(model)
-    ids, tokens = ours.vocabulary.encode("The keeper counted ships before the storms").tolist(), ours.vocabulary.tokens
+    ids, tokens = ours.vocabulary.encode("The keeper counted the ships before the storms and after them").tolist(), ours.vocabulary.tokens
     rows = np.array(ours.transformer.logits(ids))[:, : len(tokens)]
-    last = max(n for n, row in enumerate(rows) if tokens[row.argmax()].isalnum())  # Ollama hides a part of a character
+    # Ollama reports nothing for a stop token, or for a part of a character.
+    shown = [tokens[id].isascii() and id not in ours.vocabulary.markers.values() for id in rows.argmax(-1)]
+    last = np.flatnonzero(shown)[-1]
     text, logits = ours.vocabulary.decode(ids[: last + 1]).decode(), rows[last]
     body = {"model": ollama.create(gabctl, model, case), "prompt": text, "raw": True, "stream": False}
     reply = ollama.request(
