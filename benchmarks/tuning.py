@@ -47,13 +47,14 @@ def _write_files(model: OpenModel) -> None:
 
 def _row(model: OpenModel, lora: bool) -> Row:
     recipe, job, peer, ratio = ("lora", "with LoRA", "PEFT", 4) if lora else ("finetune", "every weight", "PyTorch", 2)
+    ways = ["eager"] if model == GRANITE else ["eager", "compiled"]  # its experts' group sizes change with every batch
     rivals = [
         Contender(
             f"{peer} {peers.best_precision()} {way}",
             partial(_in_pytorch, model, lora, way == "compiled"),
             peers.PYTORCH,
         )
-        for way in ("eager", "compiled")
+        for way in ways
     ]
     figure = Figure(f"{model.title}: fine-tune {job}", "examples/s", ratio)
     ours, setup = Contender("gabctl", partial(_in_gabctl, model, recipe)), partial(_write_files, model)
