@@ -169,10 +169,6 @@ class Format:
         return bool(self.bits) and dtype == "q4" != source.dtype
 
 
-def expert_part(weight: ops.Stored, expert: int) -> ops.Part:
-    return weight[expert]
-
-
 def file_name(name: str, expert: int | None) -> str:
     """A tensor's name in `model.safetensors`, where each expert has its own."""
     return name if expert is None else name.replace(".experts.", f".experts.{expert}.")
