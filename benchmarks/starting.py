@@ -18,8 +18,8 @@ def _varied_text(words: int) -> str:
 def _starting(source: Callable[[], Path]) -> Measure:
     path = source()
     chat = *GABCTL, "chat", "--device", "cpu", "-m", path, "--seed", 0, "--max-tokens"
-    # A long turn touches every expert, so it is the one whose memory counts. It also leaves the file cached.
-    peak = run_command(*chat, 16, stdin=_varied_text(250).encode()).peak_bytes
+    # A long turn touches every expert, so its memory counts. The first run may compile, and leaves the file cached.
+    peak = min(run_command(*chat, 16, stdin=_varied_text(250).encode()).peak_bytes for _ in range(2))
     memory = {"memory": (peak - path.stat().st_size) / 1e9}
     return lambda: {"value": run_command(*chat, 1, stdin=b"Hello, who are you?").seconds} | memory
 
