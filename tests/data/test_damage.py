@@ -1,4 +1,4 @@
-"""Shards that are damaged, before a command or while it runs."""
+"""Inputs and shards that are damaged, before a command or while it runs."""
 
 import json
 import os
@@ -6,13 +6,16 @@ import shutil
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from gabctl.data import open_shards
 from gabctl.data.batches.feed import Feed
+from gabctl.data.corpus import pipeline
+from gabctl.data.corpus.readers import arrow
 from gabctl.data.shards import folder, shard_file
 from gabctl.errors import InputError
-from tests.data.corpora import json_lines, prose, shard, write_documents
+from tests.data.corpora import json_lines, learnt, prose, shard, write_documents
 from tests.data.recipe import RECIPE
 
 PRETRAIN = "pretrain", "tiny.toml", "--data", "out", "-o", "run", "--threads", 1
@@ -119,3 +122,51 @@ def test_a_large_corpus_is_read_only_where_it_is_used(gabctl, monkeypatch):
     assert [(train[row].ids.tolist(), train[row].scored.tolist()) for row in (0, 7, -1)] == [*rows[0:8:7], rows[-1]]
     with pytest.raises(InputError, match="checksum"):
         train.read(4990, 20)
+
+
+def write_input(name, documents):
+    table = pa.table({"text": pa.array(documents, pa.string_view() if "view" in name else None)})
+    if "dictionary" in name:
+        table = pa.table({"text": table["text"].dictionary_encode()})
+    if name.endswith(".jsonl"):
+        write_documents(name, documents)
+    elif name.endswith(".parquet"):
+        pq.write_table(table, name, row_group_size=50)
+    else:
+        with (pa.ipc.new_stream if "stream" in name else pa.ipc.new_file)(name, table.schema) as writer:
+            writer.write_table(table)
+
+
+@pytest.mark.parametrize("name", ["a.arrow", "stream.arrow", "dictionary.arrow", "view.arrow", "a.parquet", "a.jsonl"])
+@pytest.mark.parametrize("change", ["cut short", "overwritten", "replaced"])
+def test_an_input_that_changes_while_it_is_read_is_refused_unless_it_was_replaced(gabctl, monkeypatch, name, change):
+    documents = [prose(seed, 30) for seed in range(200)]
+    write_input(name, documents)
+    write_input(other := f"other-{name}", [prose(seed, 40) for seed in range(200)])
+    changes = {
+        "cut short": lambda: os.truncate(name, 100),
+        "overwritten": lambda: shutil.copyfile(other, name),
+        "replaced": lambda: Path(other).replace(name),
+    }
+    read_blocks = pipeline.read_blocks
+
+    def change_after_the_first_block(*given):
+        blocks = read_blocks(*given)
+        yield next(blocks)
+        changes[change]()
+        yield from blocks
+
+    monkeypatch.setattr(arrow, "BLOCK_BYTES", 1000)
+    monkeypatch.setattr(pipeline, "read_blocks", change_after_the_first_block)
+    if change == "replaced":
+        assert learnt(gabctl, name) == documents
+    else:
+        assert "while it was in use" in shard(gabctl, name, "--skip-bad", status=1).stderr
+        assert not Path("out").exists()
+
+
+def test_an_arrow_input_that_is_cut_short_amid_a_read_gives_an_error_and_no_signal(gabctl, monkeypatch):
+    write_input("a.arrow", [prose(seed, 30) for seed in range(200)])
+    copy = pa.concat_batches
+    monkeypatch.setattr(pa, "concat_batches", lambda parts: os.truncate("a.arrow", 0) or copy(parts))
+    assert "while it was in use" in shard(gabctl, "a.arrow", status=1).stderr

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from gabctl.data import Reading, inputs_key, open_shards, prepare_shards
-from gabctl.data.shards import plan, prepare, writer
+from gabctl.data.shards import plan
 from gabctl.errors import InputError
 from tests.data.corpora import VOCAB, VOCABULARY, folder_bytes, json_lines, prose
 from tests.data.recipe import RECIPE
@@ -85,17 +85,17 @@ def test_no_change_is_taken_for_none(gabctl, name):
     assert folder_bytes("out") == folder_bytes("new") != before
 
 
-def test_a_pipe_or_a_file_that_changed_while_it_was_read_is_never_up_to_date(gabctl, monkeypatch):
+def test_a_pipe_is_never_up_to_date(gabctl):
     piped = "shard", "-", "-v", VOCAB, "-o", "piped"
     gabctl(*piped, stdin="One text.")
     assert "a pipe" in gabctl(*piped, stdin="Another!!", status=2).stderr
 
-    write = writer.write_shards
-    with monkeypatch.context() as patch:
-        patch.setattr(prepare, "write_shards", lambda *given: Path("corpus/b.txt").write_text("No") and write(*given))
-        gabctl(*SHARD)
-    Path("corpus/b.txt").write_text("The end.")
-    gabctl(*SHARD, status=2)
+
+def test_new_shards_open_each_file_once(gabctl, monkeypatch):
+    opened, open_path = [], Path.open
+    monkeypatch.setattr(Path, "open", lambda path, *a, **k: opened.append(str(path)) or open_path(path, *a, **k))
+    gabctl(*SHARD)
+    assert opened.count("corpus/a.jsonl") == opened.count("corpus/b.txt") == 1
 
 
 def test_what_was_skipped_is_reported_again_and_needs_its_flag_again(gabctl):

@@ -52,9 +52,19 @@ class Corpus:
     """The same sources always give the same batches, whatever the number of threads."""
 
     def __init__(
-        self, sources: Sequence[Source], reading: Reading, vocabulary: Vocabulary | None, *, for_model: bool = True
+        self,
+        sources: Sequence[Source],
+        reading: Reading,
+        vocabulary: Vocabulary | None,
+        *,
+        for_model: bool = True,
+        digests: dict[Source, bytes] | None = None,
     ) -> None:
-        """Conversations are read for the vocabulary's template, unless it is not `for_model` but still to be learnt."""
+        """Conversations are read for the vocabulary's template, unless it is not `for_model` but still to be learnt.
+
+        `digests` gains a hash of each file that is read from its start to its end.
+        """
+        self._digests = {} if digests is None else digests
         self.sources, self.reading, self._vocabulary = sources, reading, vocabulary
         self._template = vocabulary.template if vocabulary and reading.chat and for_model else None
         self._warned = False
@@ -71,6 +81,8 @@ class Corpus:
                     yield from read_blocks(stream, self.reading, self._vocabulary)
                 elif source.named:
                     raise Unreadable("the input is empty. Leave it out")
+            if stream.position == source.size:
+                self._digests[source] = stream.hash.digest()
         except Unreadable as error:
             # As a block, it is reported in its turn, after any fault that comes earlier in the file.
             fault = f"{error}{'' if source.named else ', leave the file out with --exclude'}"

@@ -8,11 +8,14 @@ import stat
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
+from xxhash import xxh3_64
 lazy import pyarrow as pa
+
+from gabctl.errors import FileChangedError
 
 BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 _CODECS = {"gzip": re.compile(rb"\x1f\x8b"), "zstd": re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")}
@@ -29,7 +32,8 @@ class Source(NamedTuple):
     size: int | None = None  # None for a pipe, which can be read only once
     named: bool = True  # given by its own name, not found in a folder or by a pattern
     identity: object = None  # the same for all links to a file
-    changed: int = 0  # the time that any write moves, even one that puts the time of modification back
+    modified: int = 0
+    changed: int = 0  # the time that any write moves, even one that puts `modified` back
 
 
 def printable(path: Path) -> str:
@@ -41,7 +45,7 @@ def file_source(path: Path, *, named: bool = True) -> Source:
     status = path.stat()
     size = status.st_size if stat.S_ISREG(status.st_mode) else None
     identity = (status.st_dev, status.st_ino) if status.st_ino else path.resolve()
-    return Source(printable(path), path, size, named, identity, status.st_ctime_ns)
+    return Source(printable(path), path, size, named, identity, status.st_mtime_ns, status.st_ctime_ns)
 
 
 def stored_bytes(sources: Sequence[Source]) -> int | None:
@@ -53,8 +57,8 @@ def stored_bytes(sources: Sequence[Source]) -> int | None:
 class _Rewound(io.RawIOBase):
     """A stream whose first bytes were read to see what it holds, and are given back."""
 
-    def __init__(self, stream: Any) -> None:
-        self._stream = stream
+    def __init__(self, stream: Any, hashed: xxh3_64 | None = None) -> None:
+        self._stream, self._hashed = stream, hashed
         self.head = self._unread = stream.read(_HEAD_BYTES)
         self._ended = len(self.head) < _HEAD_BYTES
         self.position = 0
@@ -68,6 +72,8 @@ class _Rewound(io.RawIOBase):
             more = self._stream.read(wanted)
             data, self._ended = data + more, len(more) < wanted
         self.position += len(data)
+        if self._hashed is not None:
+            self._hashed.update(data)
         return data
 
 
@@ -77,7 +83,8 @@ class Stream:
     def __init__(self, source: Source, file: IO[bytes]) -> None:
         self.source = source
         self._file = file
-        self._stored = self._content = _Rewound(file)
+        self.hash = xxh3_64()  # of the stored bytes up to `position`
+        self._stored = self._content = _Rewound(file, self.hash)
         self._codec = next((name for name, magic in _CODECS.items() if magic.match(self._stored.head)), None)
         if self._codec:
             with self._decompressing():
@@ -110,15 +117,34 @@ class Stream:
         if self.source.size is not None and not self._codec:
             yield self._file
             return
-        with tempfile.TemporaryFile() as copy:
+        with tempfile.NamedTemporaryFile() as copy:
             copy.writelines(iter(lambda: self.read(1 << 20), b""))
             copy.flush()
             yield copy
 
 
-def open_source(source: Source) -> AbstractContextManager[IO[bytes]]:
+@contextmanager
+def open_source(source: Source) -> Iterator[IO[bytes]]:
+    """A file that has changed since it was listed is refused once it is read, also in place of being unreadable."""
+    if source.path is None:
+        yield sys.stdin.buffer
+        return
     # With its size given, the buffer costs no system calls to set up, which counts where files are many and small.
-    return source.path.open("rb", io.DEFAULT_BUFFER_SIZE) if source.path else nullcontext(sys.stdin.buffer)
+    with source.path.open("rb", io.DEFAULT_BUFFER_SIZE) as file:
+        try:
+            yield file
+        except Unreadable:
+            _require_unchanged(source, file)
+            raise
+        _require_unchanged(source, file)
+
+
+def _require_unchanged(source: Source, file: IO[bytes]) -> None:
+    status = os.fstat(file.fileno())
+    if source.size is not None and (status.st_size, status.st_mtime_ns) != (source.size, source.modified):
+        raise FileChangedError(
+            f"{source.name} changed while it was in use. Run the command again when it is complete, or on a copy."
+        )
 
 
 @contextmanager
@@ -131,5 +157,5 @@ def rereadable(sources: Sequence[Source]) -> Iterator[list[Source]]:
                 path = Path(folder, str(index))
                 with open_source(source) as pipe, path.open("wb") as copy:
                     shutil.copyfileobj(pipe, copy)
-                copies[index] = Source(source.name, path, path.stat().st_size)
+                copies[index] = file_source(path)._replace(name=source.name)
         yield copies

@@ -8,12 +8,12 @@ from typing import Literal
 
 from gabctl.data.corpus.inputs import find_inputs
 from gabctl.data.corpus.records import Reading
-from gabctl.data.corpus.sources import stored_bytes
 from gabctl.data.shards.folder import Shards, open_shards
 from gabctl.data.shards.manifest import Manifest, is_shard_folder, read_manifest
-from gabctl.data.shards.plan import ShardPlan, ShowProgress, no_progress
+from gabctl.data.shards.plan import ShardPlan
 from gabctl.data.shards.staging import check_folder
 from gabctl.errors import InputError
+from gabctl.progress import ShowProgress, no_progress
 from gabctl.tokenizer import Vocabulary
 lazy from gabctl.data.shards.writer import write_shards  # it loads Numba
 
@@ -40,8 +40,8 @@ def update_shards(
 ) -> tuple[Manifest, bool]:
     """The folder's manifest, and whether it was up to date. `replace` says which shards that are there may go."""
     check_folder(folder, plan, force=replace == "always")
-    key, compare = plan.key(progress), replace != "always" and is_shard_folder(folder)
-    stale = _why_stale(folder, key, plan.reading.skip_bad) if compare else None
+    compare = replace != "always" and is_shard_folder(folder)
+    stale = _why_stale(folder, plan.key(progress), plan.reading.skip_bad) if compare else None
     if stale and replace == "never":
         raise InputError(
             f"{folder} already exists, and {stale}. "
@@ -53,8 +53,7 @@ def update_shards(
     else:
         if stale:
             log.info(f"Making {folder} again, because {stale}.")
-        with progress("Sharding", stored_bytes(plan.sources), "B") as advance:
-            manifest = write_shards(plan, key, folder, advance)
+        manifest = write_shards(plan, folder, progress)
     _report(plan, manifest, current)
     return manifest, current
 

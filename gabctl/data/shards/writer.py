@@ -20,8 +20,9 @@ from gabctl.data.shards.manifest import FORMAT, VERSION, Manifest, SourceFile
 from gabctl.data.shards.plan import ShardPlan
 from gabctl.data.shards.shard_file import ShardFile, ShardIndex, ShardReader, write_shard
 from gabctl.data.shards.staging import JOURNAL, publish, staged
-from gabctl.errors import InputError
+from gabctl.errors import FileChangedError, InputError
 from gabctl.files import write_whole
+from gabctl.progress import ShowProgress
 from gabctl.tokenizer.texts import CLOSES
 
 log = logging.getLogger(__name__)
@@ -33,7 +34,7 @@ _SPLITS = "train", "val"
 class _Journal(msgspec.Struct):
     """All that is needed to go on after the last files that were written."""
 
-    inputs_key: str | None
+    stamp: str | None  # of the plan
     release: str = __version__  # another may count a file's blocks differently
     cursor: Cursor | None = None
     hold_out: HoldOut = msgspec.field(default_factory=HoldOut)
@@ -96,16 +97,17 @@ class _Writer(ThreadPoolExecutor):
                 name = f"{split}-{len(files):05}.arrow"
                 listed, self.indexes[name] = _write_parts(self.staging / name, parts[split])
                 files.append(listed)
-        if journal.inputs_key and journal.cursor:
+        if journal.stamp and journal.cursor:
             with write_whole(self.staging / JOURNAL, sync=False) as file:
                 file.write(msgspec.json.encode(journal))
 
 
-def _resume(staging: Path, key: str | None, plan: ShardPlan) -> tuple[_Journal, dict[str, ShardIndex]]:
+def _resume(staging: Path, plan: ShardPlan) -> tuple[_Journal, dict[str, ShardIndex]]:
     """The work of an interrupted run with the same inputs and settings, if its files are intact."""
+    stamp = plan.stamp()
     with suppress(FileNotFoundError, msgspec.DecodeError, InputError):
         journal = msgspec.json.decode((staging / JOURNAL).read_bytes(), type=_Journal)
-        same = (journal.inputs_key, journal.release) == (key, __version__)
+        same = (journal.stamp, journal.release) == (stamp, __version__)
         if journal.cursor and same and (plan.reading.skip_bad or not journal.tally.skipped):
             files = (file for split in journal.files.values() for file in split)
             indexes = {file.name: ShardReader(staging, file, None, plan.vocabulary.dtype).index for file in files}
@@ -113,12 +115,12 @@ def _resume(staging: Path, key: str | None, plan: ShardPlan) -> tuple[_Journal, 
             return journal, indexes
         log.info("The inputs or settings differ from those of the unfinished run, so this one starts again.")
     (staging / JOURNAL).unlink(missing_ok=True)
-    return _Journal(key), {}
+    return _Journal(stamp), {}
 
 
 def _shard_held_out(plan: ShardPlan, pool: ThreadPool, writer: _Writer) -> np.ndarray:
     """Write the rows of `--val`, unless an earlier run did, and return their keys in order."""
-    corpus = Corpus(plan.val_sources, plan.reading, plan.vocabulary)
+    corpus = Corpus(plan.val_sources, plan.reading, plan.vocabulary, digests=plan.digests)
     written = writer.journal.cursor is not None
     keys = []
     for batch in corpus.batches(pool):
@@ -133,7 +135,7 @@ def _shard_held_out(plan: ShardPlan, pool: ThreadPool, writer: _Writer) -> np.nd
 def _shard(plan: ShardPlan, pool: ThreadPool, writer: _Writer, advance: Callable[[int], object]) -> None:
     journal, vocabulary, chat = writer.journal, plan.vocabulary, bool(plan.reading.chat)
     held_keys = _shard_held_out(plan, pool, writer) if plan.val_sources else None
-    corpus = Corpus(plan.sources, replace(plan.reading, training=True), vocabulary)
+    corpus = Corpus(plan.sources, replace(plan.reading, training=True), vocabulary, digests=plan.digests)
     batches = corpus.batches(pool, journal.cursor)
     if journal.cursor is None and held_keys is None:
         if plan.val_fraction is None and chat:
@@ -169,11 +171,19 @@ def _shard(plan: ShardPlan, pool: ThreadPool, writer: _Writer, advance: Callable
         raise
 
 
-def write_shards(plan: ShardPlan, key: str | None, folder: Path, advance: Callable[[int], object]) -> Manifest:
-    """Shard a corpus into `folder`, going on from where an interrupted run with the same `key` stopped."""
+def _key(plan: ShardPlan, progress: ShowProgress) -> str | None:
+    """None if a file that is only now hashed has been replaced or deleted since it was read."""
+    with suppress(FileChangedError, FileNotFoundError):
+        return plan.key(progress)
+    return None
+
+
+def write_shards(plan: ShardPlan, folder: Path, progress: ShowProgress) -> Manifest:
+    """Shard a corpus into `folder`, going on from where an interrupted run with the same plan stopped."""
     with staged(folder) as staging:
-        journal, indexes = _resume(staging, key, plan)
-        with ThreadPool() as pool, _Writer(staging, journal, indexes) as writer:
+        journal, indexes = _resume(staging, plan)
+        showing = progress("Sharding", stored_bytes(plan.sources), "B")
+        with showing as advance, ThreadPool() as pool, _Writer(staging, journal, indexes) as writer:
             _shard(plan, pool, writer, advance)
         manifest = Manifest(
             format=FORMAT,
@@ -192,7 +202,7 @@ def write_shards(plan: ShardPlan, key: str | None, folder: Path, advance: Callab
             val_documents=journal.val_documents,
             tally=journal.tally,
             val_lacking=journal.val_tally.lacking,
-            inputs_key=key if plan.is_untouched() else None,
+            inputs_key=_key(plan, progress),
             indexes=dict(sorted(indexes.items())),
         )
         publish(staging, folder.resolve(), manifest, plan.vocabulary)

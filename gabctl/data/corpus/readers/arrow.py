@@ -2,9 +2,11 @@
 
 import mmap
 import os
+import re
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import IO
+from pathlib import Path
+from typing import IO, Any
 
 import pyarrow as pa
 lazy import pyarrow.parquet as pq
@@ -13,6 +15,7 @@ from gabctl.data.corpus.blocks import BLOCK_BYTES, Block, Parsed
 from gabctl.data.corpus.readers.arrow_types import row_restorer
 from gabctl.data.corpus.records import BadRecord, Layout, Reading, find_layout
 from gabctl.data.corpus.sources import Stream, Unreadable
+from gabctl.mapped import MappedFile
 
 # A file does not say how large its rows are once decoded, so few are decoded at a time.
 _MOST_ROWS = 512
@@ -51,22 +54,33 @@ def _parquet_batches(file: IO[bytes], reading: Reading) -> _Batches:
             yield batch, layout, size * done // table.metadata.num_rows
 
 
+def _stored_batches(source: Any, is_stream: bool) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
+    if is_stream:
+        return (stream := pa.ipc.open_stream(source)).schema, stream
+    table = pa.ipc.open_file(source)
+    return table.schema, map(table.get_batch, range(table.num_record_batches))
+
+
 def _arrow_batches(file: IO[bytes], reading: Reading) -> _Batches:
-    mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    if mapped[:6] == b"ARROW1":
-        table = pa.ipc.open_file(pa.py_buffer(mapped))
-        batches = map(table.get_batch, range(table.num_record_batches))
-    else:
-        batches = table = pa.ipc.open_stream(pa.py_buffer(mapped))
-    layout = _layout(table.schema, reading)
+    """The file is mapped, since a stored batch may be gigabytes long. Only checked copies of its rows are passed on."""
+    mapped = MappedFile(Path(file.name))
+    is_stream = mapped[:6] != b"ARROW1"
+    schema, batches = _stored_batches(pa.py_buffer(mapped), is_stream)
+    layout = _layout(schema, reading)
+    if re.search("dictionary<|_view", " ".join(str(schema.field(name).type) for name in layout.needed)):
+        file.seek(0)  # a copy of such rows would still point into the map
+        _, batches = _stored_batches(file, is_stream)
     done = 0
     for stored in batches:
         batch = stored.select(layout.needed)
         batch.validate()
-        rows = max(BLOCK_BYTES * len(batch) // max(batch.nbytes, 1), 1)
+        size = batch.get_total_buffer_size()
+        rows = max(BLOCK_BYTES * len(batch) // max(size, 1), 1)
         for first in range(0, len(batch), rows):
-            part = batch.slice(first, rows)
-            done += stored.nbytes * len(part) // len(batch)
+            mapped.check()
+            part = pa.concat_batches([batch.slice(first, rows)])
+            mapped.check()
+            done += stored.get_total_buffer_size() * len(part) // len(batch)
             yield part, layout, min(done, len(mapped))
             mapped.madvise(mmap.MADV_DONTNEED)  # or every page read so far would count as this process's memory
 
