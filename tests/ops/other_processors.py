@@ -30,7 +30,6 @@ def assembly(triple, features):
         code.ret_void()
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    llvm.initialize_native_asmparser()
     machine = llvm.Target.from_triple(triple).create_target_machine(features=features)
     print(machine.emit_assembly(llvm.parse_assembly(str(module))))
 

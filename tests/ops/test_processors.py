@@ -73,8 +73,16 @@ def test_the_kernel_tests_pass_with_fewer_instructions(name):
     ids=["avx512", "avx512vnni", "avxvnni", "arm"],
 )
 def test_the_integer_tile_compiles_to_dot_instructions(triple, features, expected):
+    if triple == X86 and not jit.target()[0].startswith("x86"):
+        pytest.skip("LLVM reads only this architecture's assembly")
     assembly = python("-m", "tests.ops.other_processors", "assembly", triple, features, environment={})
     assert {pattern: len(re.findall(pattern, assembly)) for pattern in expected} == expected
+
+
+@pytest.mark.skipif(not jit.target()[0].startswith("x86"), reason="Numba compiles only for this architecture")
+def test_numba_compiles_the_vnni_tile(tmp_path):
+    program = "from gabctl.ops.cpu.matmul.integer.product import _sweeper; print(_sweeper(4).address())"
+    assert int(python("-c", program, environment=FORCED["avxvnni"][0] | {"GABCTL_CACHE": str(tmp_path)}))
 
 
 def test_arms_integer_tile_is_right_with_its_instruction_emulated():

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from itertools import chain, tee
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba.core import cgutils
 
 from gabctl.ops.cpu.matmul.tile import COLUMNS
@@ -78,6 +78,7 @@ class _Dot:
         if HAS_VNNI:
             # As assembly, or LLVM would split the 16-bit form in two, for a latency that a tile's many sums hide.
             name = ("" if AVX512 else "{vex} ") + ("vpdpbusd" if self.kind is BYTES else "vpdpwssd")
+            binding.initialize_native_asmparser()  # without which LLVM aborts
             signature = ir.FunctionType(INTS, [INTS, self.kind, self.kind])
             self.sums = code.asm(signature, f"{name} $3, $2, $0", "=v,0,v,v", [self.sums, *operands], side_effect=True)
         elif self.kind is SHORTS:
