@@ -46,8 +46,8 @@ def differences(source: ModelFile) -> list[str]:
     if not source.config.experts:
         return ["llama.cpp runs this Gab as starcoder2, whose GELU is the tanh approximation.", *found]
     return [
-        "llama.cpp runs this Gab mixture as phimoe, where SiLU stands in for GELU: two units a neuron, within 0.011, "
-        "which makes the file about three times larger (in q4 one unit, within 0.015).",
+        "llama.cpp runs this Gab mixture as phimoe, where SiLU stands in for GELU: two units a neuron, which makes "
+        "the file about three times as large, or in q4 one coarser unit.",
         *found,
     ]
 

@@ -32,7 +32,7 @@ class _Unit(NamedTuple):
     height: float
 
 
-# Least squares, weighted to z ~ N(-0.7, 1.2²), where a trained model's neurons mostly are. In GPT-2's place two units
+# Least squares, weighted to z ~ N(-0.7, 1.2²), where a trained model's neurons mostly are. Tried in GPT-2, two units
 # cost a KL divergence of 0.0004, and one costs 0.01: worth half the size only beside the rounding of q4.
 _TWO_UNITS = _Unit(1.4164, 0.0157, 2.00511 / 1.4164), _Unit(1.1777, 0.0308, -1.00334 / 1.1777)
 _ONE_UNIT = (_Unit(1.78, 0, 1 / 1.78),)
