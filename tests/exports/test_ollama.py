@@ -62,7 +62,8 @@ def test_ollamas_engines_predict_as_gabctl(gabctl, tmp_path, ollama, case):
     """It runs Qwen3 in an engine of its own, and the others in an older llama.cpp."""
     model = random_model(tmp_path, *CASES[case])
     ours = formats.load_model(model)
-    ids, tokens = ours.vocabulary.encode("The keeper counted the ships before the storms and after them").tolist(), ours.vocabulary.tokens
+    ids = ours.vocabulary.encode("The keeper counted the ships before the storms and after them").tolist()
+    tokens = ours.vocabulary.tokens
     rows = np.array(ours.transformer.logits(ids))[:, : len(tokens)]
     # Ollama reports nothing for a stop token, or for a part of a character.
     shown = [tokens[id].isascii() and id not in ours.vocabulary.markers.values() for id in rows.argmax(-1)]
