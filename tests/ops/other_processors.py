@@ -23,7 +23,8 @@ def assembly(triple, features):
         code, (data, size) = codegen.Code(function.append_basic_block()), function.args
         array = SimpleNamespace(data=data, rows=size, columns=size, stride=size)
 
-        def words(group, code=code, data=data, count=ops.GROUP // tile.per_word(bits)):  # noqa: B008
+        def words(group, code=code, data=data, bits=bits):
+            count = tile.group_words(bits) - 2
             return [[code.get(code.at(code.at(data, group), 64 * word), codegen.INTS)] for word in range(count)]
 
         tile.emit_tile(code, bits, 1, 1, array, words, data, array, data)

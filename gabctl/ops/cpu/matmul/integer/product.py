@@ -5,6 +5,7 @@ and every row sweeps over it. Either way the tiles fetch the weights that come n
 """
 
 from functools import cache
+from itertools import chain, tee
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from numba.core import cgutils
 
 from gabctl import threads
 from gabctl.ops.cpu.matmul.gemv import busy_group
-from gabctl.ops.cpu.matmul.integer.tile import FROM_FLOATS, emit_tile, group_words, per_word
+from gabctl.ops.cpu.matmul.integer.tile import FROM_FLOATS, digits, emit_tile, group_words, per_word
 from gabctl.ops.cpu.matmul.integer.unpacking import (
     LaneRows,
     code_words,
@@ -57,7 +58,7 @@ def _tile_in_place(
         start = code.add(source.values, code.mul(group, INT64(GROUP * bits // 8)))
         for row in rows:
             code.prefetch(code.at(code.bytes_at(start, row), _LEAD), 3)
-        return ([word] for word in code_words(code, bits, source, rows, group))
+        return ([word] for word in chain(*tee(code_words(code, bits, source, rows, group), digits(bits))))
 
     emit_tile(code, bits, height, 1, x, words, sides, sums, sums.data)
 
@@ -75,7 +76,8 @@ def _tile(
             code.prefetch(code.add(ahead.start, code.mul(line, ahead.stride)), 2)
         start = code.at(panel, code.mul(group, INT64(size)))
         return (
-            [code.get(code.at(start, i + v * LANES), INTS) for v in range(VECTORS)] for i in range(0, size, COLUMNS)
+            [code.get(code.at(start, i + v * LANES), INTS) for v in range(VECTORS)]
+            for i in [*range(0, size, COLUMNS)] * digits(bits)
         )
 
     emit_tile(code, bits, height, VECTORS, x, words, sides, out, addend)

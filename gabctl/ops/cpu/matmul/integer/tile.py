@@ -5,7 +5,6 @@ for each output. Everything is chosen by the `bits` of a weight.
 """
 
 from collections.abc import Callable, Iterable
-from itertools import chain, tee
 from typing import Any
 
 from llvmlite import binding, ir
@@ -100,8 +99,8 @@ def emit_tile(
 ) -> None:  # fmt: skip
     """out = addend + x @ weights, for `height` rows and `vectors` vectors of `out`, or as much as it has.
 
-    `words(group)` gives the weights: `vectors` vectors for each word of depth. `sides` holds each group's scales and
-    then its biases, COLUMNS floats of each.
+    `words(group)` gives the weights: `vectors` vectors for each word of depth, all over again for a second digit.
+    `sides` holds each group's scales and then its biases, COLUMNS floats of each.
     """
     last = code.sub(out.rows, INT64(1))
     # Rows past the end repeat the last one, and store the same values again.
@@ -124,7 +123,7 @@ def emit_tile(
     with cgutils.for_range(code, code.udiv(x.columns, INT64(group_words(bits)))) as loop:
         groups = [code.at(start, code.mul(loop.index, INT64(group_words(bits)))) for start in starts]
         dots = {cell: _Dot(code, bits) for cell in cells}
-        for word, weights in enumerate(chain.from_iterable(tee(words(loop.index), digits(bits)))):
+        for word, weights in enumerate(words(loop.index)):
             if word == GROUP // per_word(bits):
                 for dot in dots.values():
                     dot.sums = code.shl(dot.sums, INTS(8))
