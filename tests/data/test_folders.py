@@ -125,6 +125,7 @@ DATASETS = {
     "text": ["wiki.train.txt", "wiki.valid.txt", "wiki.test.txt", "README.txt"],
     "folders": ["train/a.md", "test/a.md", "val/deep/b.txt"],
     "the library's cache": ["x-train.parquet", "x-test.parquet", "cache-0a1b.arrow", "dataset_info.json"],
+    "records named like a card": ["citation.jsonl", "README.md"],
     "a card alone": ["rows.jsonl", "README.md"],
 }
 

@@ -75,7 +75,7 @@ def test_a_trace_is_between_real_markers_in_shards_and_apart_from_the_answer_in_
 def test_replies_marked_as_bad_are_counted_in_a_warning_and_in_json(gabctl):
     result = gabctl("shard", INPUTS / "label-false.jsonl", "--chat", "-v", VOCAB, "-o", "out", "--json", "-q")
     assert result.json["records_left_out"] == 1
-    assert "1 marked as bad" in result.stderr
+    assert '1 marked as bad by "label"' in result.stderr
 
 
 USER, REPLY = turns(("user", "q"), ("assistant", "a"))
@@ -146,6 +146,7 @@ HARMLESS = {
     "formatted text": {"prompt": "q", "completion": "a", "text": "Q: q A: a"},
     "token ids": reply() | {"input_ids": [1], "attention_mask": [1], "labels": [1], "completion_mask": [1]},
     "kto_tag": {"conversations": SHARED, "kto_tag": True},
+    "correct": reply() | {"correct": "Yes"},
     "split": reply() | {"split": "train", "weight": 1},
     "reflection": {"system": "", "instruction": "q", "output": "a", "reflection": "r"},
 }
@@ -191,6 +192,7 @@ BAD = {
     **{name: (EXCHANGE | {name: ["x"]}, "in the prompt") for name in ("choices", "documents", "chat_template_kwargs")},
     **{name: (EXCHANGE | {name: "x"}, "a draft") for name in ("corrected", "revision", "critiques")},
     "label 0": (EXCHANGE | {"label": 0}, "or be a class"),
+    "a key to the answer": ({"question": "q", "answer": "b", "correct": "a"}, '"correct" is a'),
     "completions": ({"prompt": "q", "completions": ["a"], "labels": [False]}, "no conversation was found"),
     "segments": ({"segments": [{"label": True, "text": "a"}]}, "no conversation was found"),
     "input_ids": ({"input_ids": [1], "attention_mask": [1], "labels": [1]}, "no conversation was found"),
@@ -253,6 +255,9 @@ def test_fields_that_are_not_read_are_named(gabctl):
     Path("a.csv").write_text("id,instruction,input,code,output\n1,q,i,x = 1,a\n")
     message = gabctl("shard", "a.csv", "--chat", "-v", VOCAB, "-o", "out").stderr
     assert "In a.csv, the question is instruction + input and the reply output. Not read: code." in message
+    Path("a.csv").write_text("Fault,System,Team\nq,SAP,a\n")
+    flags = "--prompt-field", "Fault", "--reply-field", "Team", "--force"
+    assert "the system message System" in gabctl("shard", "a.csv", "--chat", *flags, "-v", VOCAB, "-o", "out").stderr
 
 
 @pytest.mark.parametrize(

@@ -189,6 +189,20 @@ def test_sheets_that_are_not_read_are_counted(gabctl):
     assert all(f'"{title}"' in warning for title in ("notes", "Test", "hidden"))
 
 
+def test_a_workbooks_test_sheet_is_what_val_holds_out(gabctl):
+    Path("a.xlsx").write_bytes(workbook(train=[HEADER, *ROWS[:3]], test=[HEADER, *ROWS[3:]]))
+    made = shard(gabctl, "a.xlsx", "--chat", "--val", "a.xlsx")
+    assert (len(made.train), len(made.val)) == (3, 2)
+
+
+def test_a_row_of_usual_words_is_no_header_and_a_table_above_the_header_is_counted(gabctl):
+    above, below = "word,opposite\nhot,cold\nup,down\n", "question,answer\nin,out\n"
+    Path("a.csv").write_text(above + below)
+    assert "the fields are: word, opposite" in shard(gabctl, "a.csv", "--chat", status=2).stderr
+    Path("a.csv").write_text(f"{above}\n{below}")
+    assert shard(gabctl, "a.csv", "--chat").manifest.tally.left_out == {"above the header": 3}
+
+
 GOOD = "question,answer\nq,a\n"
 BAD = {
     "unquoted.csv": (GOOD + "Why, then?,a\n", "line 3: the row has 3 cells, but the header has 2"),

@@ -23,7 +23,7 @@ _RECORDS, _PLAIN, _PROSE, _CODE = "records", "plain text", "prose", "source code
 
 _WORD = re.compile(rf"(?<![a-z])(train|training|{'|'.join(HELD_OUT_NAMES)})(?:set|data)?(?![a-z])")
 _HUB_SHARD = re.compile(r"-\d{5}-of-\d{5}")
-_CARD = re.compile(r"(readme|licen[cs]e|citation|dataset_card)(\.\w+)?", re.IGNORECASE)
+_CARD = re.compile(r"(readme|licen[cs]e|citation|dataset_card)(\.(md|markdown|txt|rst|html|cff|bib))?", re.IGNORECASE)
 _SETTINGS = re.compile(
     r"(dataset_(dict|infos?)|dataset-metadata|package(-lock)?|[jt]sconfig(\.\w+)?|composer|config|vocab)\.json"
 )

@@ -148,7 +148,7 @@ def read_delimited(stream: Stream, reading: Reading, _: object) -> Iterator[Bloc
     dialects = [{"delimiter": declared[1]}] if declared else _dialects("".join(sample))
     table = _choose(sample, not following, dialects, reading)
     rows = table.body(chain(sample, following, chain.from_iterable(line_lists)))
-    return sheet_blocks(stream, f"{stream.source.name}, line", table.header.layout, rows)
+    return sheet_blocks(stream, f"{stream.source.name}, line", table.header, rows)
 
 
 def holds_table(stream: Stream, reading: Reading) -> bool:

@@ -10,6 +10,7 @@ from gabctl.data.corpus.records import BadRecord, Layout, Reading, find_layout
 from gabctl.data.corpus.sources import Stream, Unreadable
 
 TOP_ROWS = 50  # the header is among these
+_TABLE_ROWS = 3  # so many full rows are a table, not a title
 _FAILED = frozenset(("#N/A", "#REF!", "#NAME?", "#VALUE!", "#DIV/0!", "#NUM!", "#NULL!", "#SPILL!", "#ERROR!"))
 Row = tuple[int, Sequence[str] | BadRecord]  # its number, and its cells or why they cannot be read
 
@@ -17,6 +18,7 @@ Row = tuple[int, Sequence[str] | BadRecord]  # its number, and its cells or why 
 class Header(NamedTuple):
     position: int  # among the rows
     layout: Layout
+    table_rows: int = 0  # of another table, above it
 
 
 def _width(cells: Sequence[str]) -> int:
@@ -29,23 +31,28 @@ def _names(cells: Sequence[str]) -> tuple[str, ...]:
 
 
 def find_header(top: Sequence[Row], reading: Reading) -> Header:
-    """The first row that names the columns to be read. Rows above it are a title."""
+    """The first row that names the columns to be read. Rows above it are a title.
+
+    Straight under a table it is a row of that table, as "question, answer" may be in a list of opposites.
+    """
     rows = [() if isinstance(cells, BadRecord) else cells for _, cells in top]
     widths = [_width(cells) for cells in rows]
     usual = median_low([width for width in widths if width] or [0])
+    are_full = [width >= max(usual, 1) for width in widths]
     fault, fits = None, []
     full_rows = 0  # one after another, just above
     for position, cells in enumerate(rows):
-        full = widths[position] >= max(usual, 1)
+        full, above = are_full[position], are_full[:position]
         try:
             layout = find_layout(_names(cells), reading)
         except BadRecord as error:
             fault = error if full and not full_rows else fault
         else:
             if len({*layout.needed} - {layout.split}) > 1 or (full and (reading.field or reading.prompt_fields)):
-                return Header(position, layout)
+                if above[-_TABLE_ROWS:] != [True] * _TABLE_ROWS or reading.field or reading.prompt_fields:
+                    return Header(position, layout, sum(above) * (sum(above) >= _TABLE_ROWS))
             # One usual word, such as "Story", may as well be a title or a cell of the table.
-            if not full_rows and (full or sum(map(bool, layout.fields)) > 1):
+            elif not full_rows and (full or sum(map(bool, layout.fields)) > 1):
                 fits.append(Header(position, layout))
         full_rows = full_rows + 1 if full or full_rows > 1 else 0
     if fits:
@@ -87,11 +94,18 @@ def _parse_rows(place: str, layout: Layout, rows: list[Row], parsed: Parsed) -> 
             parsed.reject(f"{place} {number}", error)
 
 
-def sheet_blocks(stream: Stream, place: str, layout: Layout, rows: Iterable[Row]) -> Iterator[Block]:
+def left_out_block(reason: str, rows: int) -> Block:
+    return Block(lambda parsed: parsed.left_out.update({reason: rows}), 0, 0)
+
+
+def sheet_blocks(stream: Stream, place: str, header: Header, rows: Iterable[Row]) -> Iterator[Block]:
     """Blocks of the rows under a header. In errors, a row's number follows `place`."""
+    layout = header.layout
     folded = [name.lower() for name in layout.fields]
     if twice := next((name for name in layout.needed if folded.count(name.lower()) > 1), None):
         raise Unreadable(f'two columns are named "{twice}". Rename one')
+    if header.table_rows:
+        yield left_out_block("above the header", header.table_rows)
     block: list[Row] = []
     size = 0
     for row in rows:

@@ -11,7 +11,7 @@ import openpyxl
 
 from gabctl.data.corpus.blocks import Block
 from gabctl.data.corpus.readers.cell_text import cell_text
-from gabctl.data.corpus.readers.sheets import TOP_ROWS, Row, find_header, sheet_blocks
+from gabctl.data.corpus.readers.sheets import TOP_ROWS, Row, find_header, left_out_block, sheet_blocks
 from gabctl.data.corpus.records import HELD_OUT_NAMES, Reading
 from gabctl.data.corpus.sources import Stream, Unreadable
 
@@ -30,7 +30,7 @@ def _rows(sheet: Any) -> Iterator[Row]:
 
 def _left_out(sheet: Any, why: str) -> Iterator[Block]:
     if rows := sum(any(value is not None for value in row) for row in sheet.iter_rows(values_only=True)):
-        yield Block(lambda parsed: parsed.left_out.update({f'in the sheet "{sheet.title}", {why}': rows}), 0, 0)
+        yield left_out_block(f'in the sheet "{sheet.title}", {why}', rows)
 
 
 def _workbook_blocks(stream: Stream, file: IO[bytes], reading: Reading) -> Iterator[Block]:
@@ -51,15 +51,16 @@ def _workbook_blocks(stream: Stream, file: IO[bytes], reading: Reading) -> Itera
     if not headers:
         raise Unreadable(faults[0] if faults else "the workbook is empty. Leave it out")
     held_out = [sheet for sheet in headers if sheet.title.strip().lower() in HELD_OUT_NAMES]
+    trained = [sheet for sheet in headers if sheet.title.strip().lower() in ("train", "training")]
+    other_split = held_out if reading.training else trained if held_out else []
     for sheet in sheets:
         if sheet not in headers:
             yield from _left_out(sheet, "which has other columns" if sheet.sheet_state == "visible" else "hidden")
-        elif sheet in held_out and len(held_out) < len(headers):
-            yield from _left_out(sheet, "which is held out")
+        elif sheet in other_split and len(other_split) < len(headers):
+            yield from _left_out(sheet, "which is held out" if reading.training else "which is for training")
         else:
-            position, layout = headers[sheet]
-            rows = islice(_rows(sheet), position + 1, None)
-            yield from sheet_blocks(stream, f'{stream.source.name}, sheet "{sheet.title}", row', layout, rows)
+            rows = islice(_rows(sheet), headers[sheet].position + 1, None)
+            yield from sheet_blocks(stream, f'{stream.source.name}, sheet "{sheet.title}", row', headers[sheet], rows)
 
 
 def read_workbook(stream: Stream, reading: Reading, _: object) -> Iterator[Block]:

@@ -17,6 +17,7 @@ _TURN_MARKER = re.compile("({})".format("|".join(map(re.escape, (USER, ASSISTANT
 _TAG = re.compile("|".join(map(re.escape, (USER, THINK, END_THINK))))
 _JSON_LIST = re.compile(r"""\s*\[\s*(\{\s*['"]|")""")
 _BAD_VERDICTS = ("false", "bad", "wrong", "incorrect", "rejected", "undesirable")
+_GOOD_VERDICTS = ("yes", "good", "right", "correct", "desirable")
 _LABELS = ("label", "label_text")
 
 
@@ -124,10 +125,12 @@ def _is_judged_good(record: dict[str, Any], layout: Layout, name: str, reading: 
     written = as_text(record[name], name).strip().lower()
     flag = as_flag(written, name)
     is_verdict = name.lower() != "label" or (layout.answer or "").lower() == "completion"
-    if written in _BAD_VERDICTS or (is_verdict and (flag is False or written in ("no", "-1"))):
-        raise LeftOut("marked as bad")
     is_weight = name.lower() in WEIGHTS
-    if (flag is False or (is_weight and written and not flag)) and not (reading.prompt_fields and reading.reply_field):
+    if written in _BAD_VERDICTS or (is_verdict and (flag is False or written in ("no", "-1"))):
+        raise LeftOut(f'marked as bad by "{name}"')
+    # A quiz's "correct" may hold the right answer, of which the reply is only an attempt.
+    is_unclear = flag is None and written and name.lower() != "label" and (is_weight or written not in _GOOD_VERDICTS)
+    if (flag is False or is_unclear) and not (reading.prompt_fields and reading.reply_field):
         doubt = "but a reply is scored or not" if is_weight else "which may mark the reply as bad or be a class"
         raise BadRecord(f'"{name}" is {written[:40]}, {doubt}. Write true and false, or rename the field')
     return not is_weight and (written == "true" or bool(is_verdict and flag))

@@ -79,11 +79,14 @@ class Layout(NamedTuple):
         return list(dict.fromkeys(names))
 
     def describe(self) -> str | None:
-        """What is taken for the question and the reply, if there are other fields that a user may expect in them."""
+        """What each field is taken for, where a user may expect otherwise: a ticket's "System" is no system message."""
         unread = [name for name in self.fields if name not in self.needed and not _BOOKKEEPING.search(name.lower())]
-        if not (self.question and self.answer and unread):
+        roles = {"system message": self.system, "trace": self.thinking}
+        taken = "".join(f", the {role} {name}" for role, name in roles.items() if name)
+        if not (self.question and self.answer and (unread or taken)):
             return None
-        return f"the question is {' + '.join(self.question)} and the reply {self.answer}. Not read: {_listed(unread)}"
+        read = f"the question is {' + '.join(self.question)}{taken} and the reply {self.answer}"
+        return f"{read}. Not read: {_listed(unread)}" if unread else read
 
 
 def _listed(names: Sequence[str]) -> str:
