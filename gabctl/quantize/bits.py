@@ -8,7 +8,7 @@ from gabctl.model import ModelConfig, Tensor, tensors
 
 # More bits are not worth their bytes once the expected KL divergence is below this share of that at 4 bits, or below
 # this many nats a token.
-_ENOUGH_SHARE, _ENOUGH_NATS = 0.27, 0.005
+_ENOUGH_SHARE, _ENOUGH_NATS = 0.27, 0.025
 
 
 def size_limit(config: ModelConfig) -> int:
