@@ -59,16 +59,11 @@ class ChatRequest(Sampled, kw_only=True):
         messages = sent if form else without_tools(tools.introduced(sent) if tools else sent)
         conversation = Conversation(vocabulary, service.context, messages, tools.definitions if tools else ())
         prompt = conversation.prompt(settings.max_tokens, think=think)
-        owner = self.caller or service.continuations.owner(sent)
+        owner, remember = (self.caller, lambda _: None) if self.caller else service.continuations.join(sent)
         logprobs = (self.top_logprobs or 0) if self.logprobs else None
         reply = partial(Reply, vocabulary, prompt.ids, settings, room=prompt.room, chat=True, think=think, owner=owner)
         replies = [reply(variant=n, logprobs=logprobs) for n in range(self.n or 1)]
         readers = {one: tools.reader(after_text=schema is None) for one in replies} if tools else {}
-
-        def remember(message: Message) -> None:
-            if not self.caller:
-                service.continuations.remember([*sent, message], owner)
-
         return ChatCompletion(replies, service.name, prompt.dropped, readers, remember)
 
     @property

@@ -1,7 +1,7 @@
 """Whose cached prefix a chat may reuse, when its request does not say who sends it."""
 
 import hashlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import msgspec
 
@@ -19,18 +19,22 @@ def _digest(messages: Sequence[Message]) -> bytes:
 class Continuations:
     """A request takes over another's cache only by bringing all of its messages and its reply, and only once.
 
-    So a conversation stays cached from turn to turn, and nobody can feel their way along somebody else's text.
+    So a conversation stays cached from turn to turn, and nobody can feel their way along somebody else's text. A
+    request's replies share one claim: with two, a caller could hand one to somebody else and look on through the other.
     """
 
     def __init__(self) -> None:
-        self._owners: dict[bytes, Hashable] = {}  # oldest first
+        self._claims: dict[bytes, list[Hashable]] = {}  # oldest first; each holds an owner until that is taken
 
-    def owner(self, messages: Sequence[Message]) -> Hashable:
+    def join(self, messages: Sequence[Message]) -> tuple[Hashable, Callable[[Message], None]]:
+        """The owner for a request, and what to call with each of its replies."""
         replied = max((count for count, one in enumerate(messages, 1) if one.role == "assistant"), default=0)
-        return self._owners.pop(_digest(messages[:replied]), None) or object()
+        earlier = self._claims.pop(_digest(messages[:replied]), None)
+        claim = [earlier.pop() if earlier else object()]
 
-    def remember(self, messages: Sequence[Message], owner: Hashable) -> None:
-        """`messages` end with the reply that was just given."""
-        self._owners[_digest(messages)] = owner
-        for digest in list(self._owners)[:-REMEMBERED]:
-            self._owners.pop(digest, None)
+        def remember(reply: Message) -> None:
+            self._claims[_digest([*messages, reply])] = claim
+            for digest in list(self._claims)[:-REMEMBERED]:
+                self._claims.pop(digest, None)
+
+        return claim[0], remember

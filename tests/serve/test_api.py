@@ -159,6 +159,14 @@ def test_a_later_turn_reuses_the_cached_prefix(chaotic):
     assert second >= first.usage.prompt_tokens and guessed == again == 0
 
 
+def test_a_caller_who_foresees_how_a_chat_opens_cannot_follow_the_rest(chaotic):
+    opening = {"role": "user", "content": "Good morning to you, and to the king."}
+    choices = chaotic.chat([opening], max_tokens=4, n=2, seed=1).choices
+    first, second = ([opening, {"role": "assistant", "content": one.message.content}] for one in choices)
+    assert first != second and cached(chaotic, [*first, {"role": "user", "content": "The word is swordfish."}])
+    assert cached(chaotic, [*second, opening]) == 0
+
+
 @pytest.mark.parametrize("field", ["user", "prompt_cache_key", "safety_identifier"])
 def test_a_prefix_is_reused_only_for_the_caller_that_sent_it(chaotic, field):
     secret, callers = "The word that opens the gate is swordfish.", [{field: "a"}, {field: "b"}, {}, {}, {field: "a"}]
