@@ -51,7 +51,8 @@ class Server:
 @contextmanager
 def serving(model, *flags, key=None, environment=None, status=0):
     env = {name: value for name, value in os.environ.items() if name != "GABCTL_API_KEY"} | (environment or {})
-    line = command("serve", "-m", model, "--port", 0, "--json", *flags, *(["--api-key", key] if key else []))
+    flags += ("--api-key", key) if key else ()
+    line = command("serve", "-m", model, "--port", 0, "--threads", 1, "--json", *flags)
     with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.PIPE, env=env) as process:
         try:
             ready = process.stdout.readline()

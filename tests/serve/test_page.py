@@ -205,6 +205,14 @@ def test_the_newest_line_shows_on_a_full_screen_unless_the_reader_has_scrolled_u
     expect(page.locator(".user")).to_be_in_viewport(ratio=1)
 
 
+def test_the_header_takes_two_rows_on_a_phone(page, polite):
+    page.set_viewport_size({"width": 320, "height": 480})
+    page.goto(polite.url)
+    expect(page.get_by_label("Think first")).to_be_in_viewport(ratio=1)
+    (top,) = {button(page, name).bounding_box()["y"] for name in ("Settings", "Save", "New chat")}
+    assert page.get_by_label("Think first").bounding_box()["y"] < top
+
+
 MARKDOWN = {
     "**a** *b* ~~c~~ `<d>` ***e***": "<p><strong>a</strong> <em>b</em> <del>c</del> <code>&lt;d&gt;</code> "
     "<strong><em>e</em></strong></p>",
