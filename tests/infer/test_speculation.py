@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import mlx.core as mx
 import numpy as np
 import pytest
 
@@ -62,6 +63,19 @@ def test_drafts_that_are_right_or_wrong_leave_every_reply_as_it_was(tmp_path, mo
     for found, expected in zip(drafted := run(speculate=True), plain, strict=True):
         assert_same(found, expected, backend)
     assert all(0 < reply.accepted < reply.drafted for reply in drafted)
+
+
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+def test_a_mixtures_logits_have_the_same_bits_in_a_step_with_drafts(tmp_path, dtype):
+    transformer = load_model(models.chaotic(tmp_path / "m.safetensors", 256), dtype).transformer
+    ids = mx.array(prompts(32)[0], mx.int32)
+
+    def logits(rows):
+        caches = [transformer.new_cache()]
+        steps = (transformer.extend(caches, ids[at : at + rows], [rows], every_place=True) for at in range(0, 32, rows))
+        return np.concatenate([np.array(step) for step in steps])
+
+    np.testing.assert_array_equal(logits(16), logits(1))
 
 
 def test_a_reply_that_repeats_itself_takes_few_steps_unless_the_flag_is_off(gabctl, tmp_path, monkeypatch, backend):
