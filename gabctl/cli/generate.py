@@ -124,4 +124,4 @@ def _stream(engine: Engine, reply: Reply, *, lead: str, traces: bool) -> None:
             lead = ""
         printer.update()
     printer.close()
-    list(checked([reply]))
+    list(checked([reply], bare=True))

@@ -74,10 +74,11 @@ class Model:
 
     def _finish(self, replies: Iterable[Reply]) -> list[str]:
         try:
-            return [reply.text for reply in checked(self._engine.finish_all(replies))]
+            finished = list(self._engine.finish_all(replies))
         except BaseException:  # Ctrl-C in a notebook, say, which may leave a step half done
             self._engine = Engine(self.loaded.transformer, self.loaded.vocabulary, PARALLEL)
             raise
+        return [reply.text for reply in checked(finished, bare=True)]
 
 
 def _messages(given: Sequence[Mapping[str, str]]) -> list[Message]:

@@ -47,17 +47,33 @@ def reply_to(engine: Engine, chat: Chat, settings: Settings, *, think: bool | No
     return Reply(engine.vocabulary, prompt.ids, settings, room=prompt.room, chat=True, think=think, variant=variant)
 
 
-def checked(replies: Iterable[Reply]) -> Iterator[Reply]:
-    """Pass on finished replies. One that broke its constraint is an error, and those cut short in one are counted."""
-    cut_off = 0
+class UnfinishedError(InputError):
+    """An answer ran out of tokens under a constraint. It may be valid, but its end is not the model's."""
+
+    def __init__(self, message: str, texts: list[str | None]) -> None:
+        super().__init__(message)
+        self.texts = texts  # of all the replies, with None for each that is unfinished
+
+
+def checked(replies: Iterable[Reply], *, bare: bool = False) -> Iterator[Reply]:
+    """Pass on finished replies. One that broke its constraint is an error, and those cut short in one are counted.
+
+    They are an error too if their texts go out `bare`, with no finish reason to tell them from the model's own.
+    """
+    cut_off, texts = 0, list[str | None]()
     for reply in replies:
         if reply.error:
             raise InputError(reply.error)
-        cut_off += reply.finish == "length" and reply.settings.constraint is not None
+        cut_off += (unfinished := reply.finish == "length" and reply.settings.constraint is not None)
+        if bare:
+            texts.append(None if unfinished else reply.text)
         yield reply
     if cut_off:
         which = "an answer" if cut_off == 1 else f"{cut_off:,} answers"
-        log.warning(f"{which} ran out of tokens, and had to be closed early or cut off. Raise --max-tokens.")
+        message = f"{which} ran out of tokens, and had to be closed early or cut off. Raise --max-tokens."
+        if bare:
+            raise UnfinishedError(message, texts)
+        log.warning(message)
 
 
 def _repeats(prompts: Iterable[str]) -> Iterator[int]:

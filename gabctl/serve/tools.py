@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from gabctl.errors import InputError
-from gabctl.infer.constraints import Constraint, json_rule
+from gabctl.infer.constraints import LEAD, Constraint, json_rule
 from gabctl.serve.refusals import Refusal, blaming
 from gabctl.tokenizer import Message, Vocabulary
 from gabctl.tokenizer.calls import CallFormat, CallReader, json_list
@@ -19,7 +19,7 @@ from gabctl.tokenizer.calls import CallFormat, CallReader, json_list
 MOST_TOOLS = 128
 
 _ANYTHING = "/(?s:.*)/"
-_LEAD = r"/[ \n]{1,2}/?"  # what a model may put after its trace
+_LEXEME = re.compile(r'("[^"]*"|[:,] ?|\s)')
 
 
 class _Function(Struct):
@@ -71,13 +71,19 @@ class Tools(NamedTuple):
 
     def constraint(self, vocabulary: Vocabulary, answer: dict[str, Any] | None) -> Constraint:
         """Unless a call is forced, the reply may be an answer instead: any text, or JSON that fits that schema."""
+
+        def compiled(schemas: list[dict[str, Any]]) -> Constraint:
+            # Apps run whatever call parses, so one that the model chose to make is never completed for it.
+            closes = self.forced or answer is not None
+            return Constraint(vocabulary, self._grammar(vocabulary, schemas, answer), closes=closes)
+
         with suppress(InputError):
-            return Constraint(vocabulary, self._grammar(vocabulary, [one.schema for one in self.functions], answer))
+            return compiled([function.schema for function in self.functions])
         with blaming("response_format"):
             Constraint.json(vocabulary, answer)
         schemas = [self._enforceable(vocabulary, function) for function in self.functions]
         with blaming("tools"):
-            return Constraint(vocabulary, self._grammar(vocabulary, schemas, answer))
+            return compiled(schemas)
 
     def _enforceable(self, vocabulary: Vocabulary, function: _Function) -> dict[str, Any]:
         try:
@@ -96,20 +102,26 @@ class Tools(NamedTuple):
             announcing = f"({tagged})" if form.tag else rf"/\s*/ {json.dumps(form.opening)}"
             answers, rules = ["TEXT?"], [f"TEXT: /(?s:.+)/ & ~({announcing} {_ANYTHING})"]
         elif answer is not None and not self.forced:
-            answers, rules = [f"{_LEAD} answer"], [f"answer: {json_rule(answer)}"]
+            answers, rules = [f"{LEAD} answer"], [f"answer: {json_rule(answer, one_line=not form.tag)}"]
+
+        def call(opening: str = "") -> str:
+            """After an opening it is spelt in JSON's own lexemes, since an answer may start in the same way."""
+            heads = (opening + function.name + form.middle for function in self.functions)
+            spelt = (" ".join(map(literal, _LEXEME.split(head) if opening else [head])) for head in heads)
+            return " | ".join(f"{head} arguments{number}" for number, head in enumerate(spelt))
+
         for number, (tag, opening) in enumerate(form.openings.items()):
-            if not free:  # in JSON's own lexemes, so that `{"` may start an answer too
-                openings.append(" ".join([_LEAD, *map(literal, re.split(r'(?<=[{"])(?=[":])', opening))]))
+            if not free:
+                openings.append(f"{LEAD} ({call(opening)})")
             elif tag and tag not in vocabulary.markers:  # one lexeme: the lexer never gives back what TEXT has taken
                 rules.append(f"TAGGED{number}: TEXT? {json.dumps(tag)}")
-                openings.append(f"TAGGED{number} {literal(opening.removeprefix(tag))}")
+                openings.append(f"TAGGED{number} {literal(opening.removeprefix(tag))} call")
             else:
-                openings.append(f"TEXT? {literal(opening)}" if tag else literal(opening))
+                openings.append(f"{'TEXT? ' * bool(tag)}{literal(opening)} call")
         if self.functions:
             more = "" if form.separator is None else f"({literal(form.separator)} call)*"
-            answers += [f"{opening} call {more} {literal(form.closing)}" for opening in openings]
-            calls = (f"{literal(one.name + form.middle)} arguments{n}" for n, one in enumerate(self.functions))
-            rules.append("call: " + " | ".join(calls))
+            answers += [f"{opening} {more} {literal(form.closing)}" for opening in openings]
+            rules.append(f"call: {call()}")
             rules += [f"arguments{n}: {json_rule(schema)}" for n, schema in enumerate(schemas)]
         return "\n".join(["start: " + " | ".join(answers), *rules])
 

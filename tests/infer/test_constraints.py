@@ -10,6 +10,7 @@ import gabctl as package
 from gabctl.errors import InputError
 from gabctl.formats import load_model
 from gabctl.infer.constraints import Constraint, json_rule
+from gabctl.infer.one_shot import UnfinishedError
 from gabctl.infer.reply import Reply
 from gabctl.infer.settings import Settings
 from tests.conftest import FIXTURES
@@ -55,7 +56,7 @@ def test_every_command_takes_a_schema_and_choices(gabctl, tmp_path):
         lambda *flags, **_: lines(gabctl("generate", "--chat", "--prompts", "-", "-m", path, *flags, stdin="A"))[0][
             "text"
         ],
-        lambda *flags, **_: gabctl("chat", "-m", path, "--think", "--max-tokens", 90, *flags, stdin="Hi").text,
+        lambda *flags, **_: gabctl("chat", "-m", path, "--think", "--think-budget", 9, *flags, stdin="Hi").text,
         lambda *flags, **_: gabctl(*expecting("?"), "-m", path, *flags, "--json").json["misses"][0]["answer"],
         lambda *_, **given: package.load(path).chat("Hi", **given),
     ]
@@ -81,18 +82,35 @@ def test_an_answer_that_runs_on_is_closed_in_time_and_pointed_out(gabctl, tmp_pa
     assert "--max-tokens" in result.stderr
 
 
+def test_an_answer_that_was_closed_for_the_model_is_an_error_where_no_finish_reason_shows(gabctl, tmp_path):
+    chains = [["<|assistant|>", b'"', b"la", b"la"], [b"?", b'"ok"']]
+    path, settings = models.scripted(tmp_path / "m.safetensors", chains), {"temperature": 0, "max_tokens": 9}
+    for command in ["chat"], ["generate", "--chat"]:
+        flags = *saved(text()), "--temperature", 0, "--max-tokens", 9
+        assert "--max-tokens" in gabctl(*command, "-m", path, *flags, stdin="Hi", status=2).stderr
+    with pytest.raises(UnfinishedError) as raised:
+        package.load(path).generate(["<|assistant|>", "?"], schema=text(), **settings)
+    assert raised.value.texts == [None, '"ok"']
+
+
 def test_neither_digits_nor_white_space_go_on_for_ever(tmp_path):
     for chain in [b"[", b"7", b"7"], [b"[", b"\n", b" ", b" "]:
         model = package.load(models.scripted(tmp_path / "m.safetensors", [["<|assistant|>", *chain]]))
         answer = model.chat("Hi", schema=listing(INTEGER, maxItems=1), temperature=0, logit_bias={ord("]"): 1})
-        assert 20 < len(answer) < 40 and answer.endswith("]")
+        assert 30 < len(answer) < 50 and answer.endswith("]")
+
+
+def test_a_long_number_that_the_model_means_is_left_whole(tmp_path):
+    for parts in [b"6.5e-", b"12", b"3"], [b"1234567890", b"0987654321", b"55"]:
+        model = package.load(models.scripted(tmp_path / "m.safetensors", [["<|assistant|>", *parts, "<|end|>"]]))
+        assert model.chat("Hi", schema=NUMBER, temperature=0) == b"".join(parts).decode()
 
 
 def test_digits_in_a_string_or_in_free_text_are_not_limited(tmp_path):
-    model = package.load(models.scripted(tmp_path / "m.safetensors", [[b'"', b"7", b"7"]]))
-    free = Constraint(model.loaded.vocabulary, "start: /.*/")
-    for held in {"schema": text(pattern="^[0-9]*$")}, {"constraint": free}:
-        assert "7" * 30 in model.generate("7", temperature=0, max_tokens=40, **held)
+    model = load_model(models.scripted(tmp_path / "m.safetensors", [[b'"', b"7", b"7"]]))
+    for grammar in f"start: {json_rule(text(pattern='^[0-9]*$'))}", "start: /.*/":
+        settings = Settings(temperature=0, max_tokens=60, constraint=Constraint(model.vocabulary, grammar))
+        assert "7" * 50 in finish(engine_for(model), [ord("7")], settings).text
 
 
 def test_a_limit_below_the_shortest_answer_cuts_it_off(gabctl):
@@ -126,8 +144,14 @@ def test_a_grammar_may_hold_markers_and_free_text(tmp_path):
     assert (len(free.tokens), free.finish) == (5, "length")
 
 
-def nested(levels):
-    return listing(nested(levels - 1)) if levels else NUMBER
+def nested(levels, inner=NUMBER):
+    return listing(nested(levels - 1, inner)) if levels else inner
+
+
+def chained(count):
+    """Thousands of levels deep, which would overflow llguidance's stack."""
+    parts = {str(n): nested(50, {"$ref": f"#/$defs/{(n + 1) % count}"}) for n in range(count)}
+    return {"$defs": parts, "$ref": "#/$defs/0"}
 
 
 @pytest.mark.parametrize(
@@ -141,11 +165,15 @@ def nested(levels):
         ({"oneOf": [text(), text(minLength=2)]}, "oneOf"),
         (text(format="colour"), "colour"),
         (text(pattern="(?=a)"), "look-ahead"),
+        (text(pattern="a" * 400 + "("), "unclosed group"),
         (text(minLength=5, maxLength=2), "minLength"),
         ({"$ref": "other.json"}, "other.json"),
         (nested(70), "64 levels"),
         ({"enum": list(range(50_000))}, "too large"),
         (record(**dict.fromkeys(map(str, range(501)), NUMBER)), "501 properties"),
+        ({"allOf": [{"required": list(map(str, range(3000)))}] * 2}, "6,000 entries under required"),
+        ({"patternProperties": {f"^{n}$": {} for n in range(51)}}, "51 entries"),
+        (chained(100), "references could nest"),
         ([], "must hold a JSON schema"),
     ],
 )

@@ -8,6 +8,7 @@ import openai
 import pydantic
 import pytest
 
+from tests.infer.test_constraints import chained
 from tests.serve.test_api import joined
 
 SCHEMA = {"type": "object", "properties": {"n": {"enum": [1, 2]}}, "required": ["n"]}
@@ -54,14 +55,22 @@ def test_a_schema_binds_the_answer_after_a_trace_and_a_plain_completion(polite):
         ({"type": "array", "uniqueItems": True}, "uniqueItems"),
         ({"$ref": "#/$defs/Missing"}, "Missing"),
         ({"enum": [f"choice {n}" for n in range(40_000)]}, "too large"),
+        (chained(100), "references"),
     ],
-    ids=["keyword", "reference", "size"],
+    ids=["keyword", "reference", "size", "chain"],
 )
 def test_a_schema_that_cannot_be_enforced_gets_a_quick_400_with_the_cause(polite, schema, cause):
     began = time.monotonic()
     with pytest.raises(openai.BadRequestError, match=cause) as refused:
         polite.chat(response_format=holding(schema), stream=True)
     assert refused.value.param == "response_format" and time.monotonic() - began < 10
+
+
+def test_a_grammar_that_fails_during_a_reply_is_an_error_and_the_server_goes_on(polite):
+    for stream in False, True:
+        with pytest.raises(openai.APIError, match="could not be held"):
+            list(polite.chat(response_format=holding({"$ref": "#"}), reasoning_effort="none", stream=stream))
+    assert polite.chat().choices[0].finish_reason == "stop"
 
 
 def test_what_would_break_the_json_is_refused(polite):

@@ -1,16 +1,18 @@
 """Tools, through OpenAI's own client."""
 
 import json
+from contextlib import chdir
 
 import numpy as np
 import openai
 import pytest
 
+from gabctl.cli import app
 from gabctl.formats import StoredModel, write_safetensors
 from gabctl.model import initial_weights
 from gabctl.model.families import preset
 from gabctl.tokenizer import read_tokenizer_folder
-from tests.conftest import spawn
+from tests.infer.schemas import INTEGER, record, text
 from tests.serve.conftest import serving
 from tests.serve.test_formats import SCHEMA, holding
 from tests.tokenizer.test_calls import STYLES, write_style
@@ -33,11 +35,11 @@ def calls_of(choice):
     return [(call.function.name, json.loads(call.function.arguments)) for call in choice.message.tool_calls or ()]
 
 
-def lesson(question, text, *calls):
+def lesson(question, said, *calls):
     written = [
         {"type": "function", "function": {"name": name, "arguments": json.dumps(given)}} for name, given in calls
     ]
-    messages = [{"role": "user", "content": question}, {"role": "assistant", "content": text, "tool_calls": written}]
+    messages = [{"role": "user", "content": question}, {"role": "assistant", "content": said, "tool_calls": written}]
     results = [{"role": "tool", "content": "365"}] * len(calls) + [{"role": "assistant", "content": "That makes 365."}]
     return {"messages": messages + results * bool(calls), "tools": TOOLS}
 
@@ -51,24 +53,14 @@ def tuned(request, tmp_path_factory):
     weights = {name: np.asarray(weight) for name, weight in initial_weights(config, seed=0).items()}
     write_safetensors(folder / "base.safetensors", StoredModel(config, weights, vocabulary))
     lessons = [lesson("ships", "", SHIPS), lesson("keeper", "The world!"), lesson("What", '{"n": 2}')]
+    lessons += [lesson("Who", '{"name": "keeper", "n": 2}')]
     lessons += [lesson("storms", "The keeper", STORMS, ALL)] * several
     (folder / "chats.jsonl").write_text("".join(f"{json.dumps(one)}\n" for one in lessons))
     recipe = "data.val_fraction=0", "train.steps=80", "train.tokens_per_step=512", "optimizer.lr=5e-3", "lora.rank=0"
-    flags = [flag for setting in recipe for flag in ("--set", setting)]
-    spawn(
-        "finetune",
-        "--from",
-        "base.safetensors",
-        "--data",
-        "chats.jsonl",
-        "-o",
-        "run",
-        "--threads",
-        1,
-        *flags,
-        cwd=folder,
-    )
-    with serving(folder / "run", "--temperature", 0, "--threads", 1) as server:
+    flags = ["--threads", "1", *(flag for setting in recipe for flag in ("--set", setting))]
+    with chdir(folder):
+        assert app.run(["finetune", "--from", "base.safetensors", "--data", "chats.jsonl", "-o", "run", *flags]) == 0
+    with serving(folder / "run", "--temperature", 0) as server:
         server.several = several
         yield server
 
@@ -109,10 +101,22 @@ def test_tool_choice_is_obeyed(tuned):
 def test_with_a_response_format_a_reply_is_calls_or_that_json(tuned):
     called, answered = (tuned.chat(one, tools=TOOLS, response_format=holding(SCHEMA)) for one in ("ships", "What"))
     assert (calls_of(called.choices[0]), answered.choices[0].message.content) == ([SHIPS], '{"n": 2}')
+    like_a_call = holding(record(name=text(), n=INTEGER))
+    called, answered = (tuned.chat(one, tools=TOOLS, response_format=like_a_call) for one in ("ships", "Who"))
+    assert calls_of(called.choices[0]) == [SHIPS]
+    assert answered.choices[0].message.content == '{"name": "keeper", "n": 2}'
 
 
 def test_a_call_that_is_cut_short_says_so(tuned):
     assert tuned.chat("ships", tools=TOOLS, stop="ships").choices[0].finish_reason == "length"
+
+
+def test_a_call_that_the_model_chose_to_make_is_never_completed_for_it(tuned):
+    wanted = tuned.chat("ships", tools=TOOLS).usage.completion_tokens
+    choices = [tuned.chat("ships", tools=TOOLS, max_tokens=limit).choices[0] for limit in range(wanted // 2, wanted)]
+    calls = [call.function for choice in choices for call in choice.message.tool_calls or ()]
+    assert calls and all(call.name == "count" and json.dumps(SHIPS[1]).startswith(call.arguments) for call in calls)
+    assert {choice.finish_reason for choice in choices} == {"length"}
 
 
 def test_a_schema_that_cannot_be_enforced_is_refused_only_where_that_is_demanded(tuned):

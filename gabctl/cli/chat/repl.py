@@ -59,7 +59,7 @@ class Repl:
         reply = Reply(vocabulary, prompt.ids, self.settings, room=prompt.room, chat=True, think=think, variant=variant)
         self._replies += 1
         rate = self._generate(reply, interrupted)
-        self.conversation.record(*checked([reply]))
+        self.conversation.record(*checked([reply], bare=not self._as_json))
         return Exchange(reply, rate)
 
     def _generate(self, reply: Reply, interrupted: Callable[[], bool]) -> float:

@@ -13,7 +13,7 @@ _LAST_STRETCH = 48  # tokens; before it, an answer may pass through a string for
 _SLACK = 8  # tokens that the tail of an ending may take beyond the whole's, since it is split differently
 # For each byte of a mask, what is added to its eight tokens' logits.
 _SHIFTS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, np.float32(0), np.float32(-np.inf))
-_LONG_NUMBER = re.compile(rb"(\d{20}|\d[eE][-+]?\d\d)\Z")  # more digits than these add nothing to a float64
+_LONG_NUMBER = re.compile(rb"(\d{40}|\d[eE][-+]?\d{3})\Z")  # beyond 128-bit integers and float64's exponents
 _ESCAPE = re.compile(rb"\\.")
 
 
@@ -24,7 +24,7 @@ class Guide:
         self._tokens, self._endings, self._ends = constraint.tokens, constraint.endings, list(ends)
         self._matcher = constraint.matcher.deep_copy()
         self._ending = constraint.shortest  # what completes the answer from here, if that is known
-        self._near = _NEAR_THE_LIMIT + len(self._ending or ())
+        self._near = _NEAR_THE_LIMIT + len(self._ending or ()) if constraint.closes else 0
         self._closing: deque[int] = deque()
         self._text = bytearray()
         self.reserve = len(self._endings.merged(self._ending or []))  # the tokens that the shortest answer takes
@@ -69,7 +69,7 @@ class Guide:
             return True
         before = self._ending
         self._ending = after = self._next_ending(token, left) if left < self._near else None
-        if before is None or (left > _LAST_STRETCH if after is None else self._fits(after, left)):
+        if before is None or not self._near or (left > _LAST_STRETCH if after is None else self._fits(after, left)):
             return True
         closing = self._endings.merged(before) or self._ends[:1]
         if not 0 < len(closing) <= left + 1:  # the limit is too low for any answer
@@ -100,7 +100,7 @@ class Guide:
 
     def _in_long_number(self) -> bool:
         """Digits in free text or in a string are left alone."""
-        if not _LONG_NUMBER.search(self._text[-20:]) or self._endings.in_text(self._matcher):
+        if not _LONG_NUMBER.search(self._text[-40:]) or self._endings.in_text(self._matcher):
             return False
         return _ESCAPE.sub(b"", self._text).count(b'"') % 2 == 0
 

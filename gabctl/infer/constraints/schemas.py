@@ -9,7 +9,10 @@ from gabctl.errors import InputError
 
 MOST_BYTES = 200_000
 MOST_LEVELS = 64  # of objects and arrays in the schema's own JSON
+MOST_CHAINED = 600  # levels that references could add up to; llguidance follows them until its stack overflows
+# llguidance's time grows with the square of these.
 MOST_PROPERTIES = 500  # in one object
+MOST_IN_ALL = {"properties": 5000, "required": 5000, "patternProperties": 50}  # since allOf can merge objects
 
 _NAMED = "properties", "patternProperties", "$defs", "definitions"  # each holds schemas by name
 _NESTED = "items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf"
@@ -24,7 +27,8 @@ _ANNOTATIONS = (
 )
 _KEYWORDS = frozenset(_NAMED + _NESTED + _RULES + _ANNOTATIONS)
 _OPTIONS = "x-guidance"  # llguidance's own, one of which would have it ignore keywords
-_SPACING = r" |\n[ \t]{0,32}"  # all the white space that may stand between two of JSON's tokens
+_SPACING = {"whitespace_pattern": r" |\n[ \t]{0,32}"}  # all that may stand between two of JSON's tokens
+_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 # llguidance's formats let in the year 0, any 29 February and any leap second, which most parsers refuse.
 _LEAP_YEAR = "[1-9].(0[48]|[2468][048]|[13579][26])|([2468][048]|[13579][26])00"
@@ -32,12 +36,15 @@ _DAY = f"([1-9]...-(0[^2]-..|1.-..|02-([01].|2[0-8]))|({_LEAP_YEAR})-02-29)"
 _REAL_TIMES = {"date": f"^{_DAY}$", "time": "^..:..:[0-5]", "date-time": f"^{_DAY}T..:..:[0-5]"}
 
 
-def json_rule(given: dict[str, Any]) -> str:
+def json_rule(given: dict[str, Any], *, one_line: bool = False) -> str:
     """A schema as the right side of a grammar's rule. Whatever satisfies the rule satisfies the schema."""
     if not isinstance(given, dict):
         raise InputError('a schema must be a JSON object, such as {"type": "object"}.')
     schema = _copied(given)
     parts = list(_parts(schema, "#"))
+    for keyword, most in MOST_IN_ALL.items():
+        if (count := sum(len(part[keyword]) for part in parts if isinstance(part.get(keyword), dict | list))) > most:
+            raise InputError(f"the schema has {count:,} entries under {keyword}. Cut them to {most:,}.")
     # Where schemas are combined, one part's properties may be another's additional ones.
     combined = any(
         part.keys() & {"allOf", "oneOf"}
@@ -49,16 +56,23 @@ def json_rule(given: dict[str, Any]) -> str:
             part["additionalProperties"] = False
         if pattern := _REAL_TIMES.get(str(part.get("format"))):
             part.setdefault("pattern", pattern)
-    return "%json " + json.dumps(schema | {_OPTIONS: {"whitespace_pattern": _SPACING}}, ensure_ascii=False)
+    return "%json " + json.dumps(schema | {_OPTIONS: _ONE_LINE if one_line else _SPACING}, ensure_ascii=False)
 
 
 def _copied(schema: dict[str, Any]) -> dict[str, Any]:
     level: list[Any] = [schema]
-    for _ in range(MOST_LEVELS):
+    deepest: dict[str, int] = {}  # by target, the level of its deepest reference; a chain visits each target once
+    for depth in range(1, MOST_LEVELS + 1):
+        objects = [one for one in level if isinstance(one, dict)]
+        if (widest := max(map(len, objects), default=0)) > MOST_PROPERTIES:
+            raise InputError(f"the schema has {widest:,} properties in one object. Cut them to {MOST_PROPERTIES}.")
+        deepest |= {one["$ref"]: depth for one in objects if isinstance(one.get("$ref"), str)}
         inner = (item for one in level for item in (one.values() if isinstance(one, dict) else one))
         level = list({id(item): item for item in inner if isinstance(item, dict | list | tuple)}.values())
     if level:
         raise InputError(f"the schema is nested more than {MOST_LEVELS} levels deep. Move parts of it to $defs.")
+    if sum(deepest.values()) > MOST_CHAINED:
+        raise InputError(f"the schema's references could nest it over {MOST_CHAINED} levels deep. Use fewer $defs.")
     try:
         text = json.dumps(schema, ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode()
     except (TypeError, ValueError) as error:
@@ -74,7 +88,7 @@ def _parts(schema: Any, path: str) -> Iterator[dict[str, Any]]:
         for index, item in enumerate(schema):
             yield from _parts(item, f"{path}/{index}")
     elif isinstance(schema, dict):
-        _check_counts(schema, path)
+        _check_min_properties(schema, path)
         yield schema
         for keyword, value in schema.items():
             if keyword in _NAMED and isinstance(value, dict):
@@ -89,10 +103,8 @@ def _parts(schema: Any, path: str) -> Iterator[dict[str, Any]]:
                 )
 
 
-def _check_counts(schema: dict[str, Any], path: str) -> None:
-    properties, required, least = (schema.get(key) for key in ("properties", "required", "minProperties"))
-    if isinstance(properties, dict) and len(properties) > MOST_PROPERTIES:
-        raise InputError(f"the schema has {len(properties):,} properties at {path}. Cut them to {MOST_PROPERTIES}.")
+def _check_min_properties(schema: dict[str, Any], path: str) -> None:
+    required, least = schema.get("required"), schema.get("minProperties")
     # No grammar can keep a model from writing one key twice.
     if isinstance(least, int | float) and least > max(len(required) if isinstance(required, list) else 0, 1):
         raise InputError(f"the schema's minProperties, at {path}, is supported only up to 1. Name keys in required.")
