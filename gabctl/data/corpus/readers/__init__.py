@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
+from functools import cache
 from pkgutil import resolve_name
 from typing import NamedTuple
 
@@ -50,6 +51,7 @@ _FOREIGN = {
     rb"version https://git-lfs": "only a pointer to its content. Fetch that with git lfs pull",
 }
 _IS_FOREIGN = re.compile(b"|".join(b"(%b)" % magic for magic in _FOREIGN))
+_reader = cache(resolve_name)
 _BARE_NAMES = {
     **dict.fromkeys(("makefile", "dockerfile", "gemfile", "rakefile"), ".mk"),
     **dict.fromkeys(("readme", "license", "changelog"), ".txt"),
@@ -58,6 +60,7 @@ SUFFIXES = {suffix: entry for entry in FORMATS for suffix in entry.suffixes.spli
 _COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd)$")
 
 
+@cache  # a folder may have many thousand files, and each is asked about several times
 def suffix_of(name: str) -> str:
     """In lower case, and under any suffix of compression."""
     return os.path.splitext(_COMPRESSED.sub("", name.lower()))[1]  # noqa: PTH122 - it is a name
@@ -74,4 +77,4 @@ def read_blocks(stream: Stream, reading: Reading, vocabulary: object) -> Iterato
     chosen = format_of(stream.source.name) or next(guesses)
     if reading.chat and not chosen.conversations:
         raise Unreadable(f"the file is {chosen.name}, which holds no conversations. Leave it out")
-    return resolve_name(f"{__name__}.{chosen.reader}")(stream, reading, vocabulary)
+    return _reader(f"{__name__}.{chosen.reader}")(stream, reading, vocabulary)

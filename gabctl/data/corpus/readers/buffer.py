@@ -23,7 +23,7 @@ def _check_text(head: bytes) -> None:
         raise Unreadable("the file is binary, or UTF-16: it has NUL bytes. Save it as UTF-8 text, CSV or .xlsx")
 
 
-def count_lines(text: bytes) -> int:
+def count_lines(text: bytes | memoryview) -> int:
     return int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord("\n")))
 
 
@@ -51,7 +51,7 @@ class TextBuffer:
             text = self.pending + unix_lines(data)
             self.pending = b""
             yield text
-            self.line += count_lines(text) - count_lines(self.pending)
+            self.line += count_lines(memoryview(text)[: len(text) - len(self.pending)])
 
 
 def invalid_utf8(error: UnicodeDecodeError) -> str:

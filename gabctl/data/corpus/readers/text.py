@@ -56,6 +56,8 @@ def _parse_text(
 
 def _split_documents(text: bytes) -> list[bytes]:
     """`text.split(_SEPARATOR)`, several times as fast."""
+    if b"|" not in text:
+        return [text]
     array = np.frombuffer(text, np.uint8)
     likely = np.flatnonzero((array[:-12] == _SEPARATOR[0]) & (array[12:] == _SEPARATOR[12]))
     ends = [at for at in likely.tolist() if text.startswith(_SEPARATOR, at)]
