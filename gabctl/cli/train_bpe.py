@@ -98,7 +98,7 @@ def train_bpe(
             vocabulary = training.learn_merges(pieces, start, size, advance)
         if vocabulary.size < size:
             output.say(f"Stopped at {vocabulary.size:,} ids, because no other pair occurs twice in this corpus.")
-    sample.tally.warn()
+    sample.corpus.tally.warn()
     # A vocab.json has no room for a record of its inputs, but learning is quick and always gives the same result.
     if up_to_date := earlier == vocabulary.fingerprint:
         output.say(f"{out} is up to date: these inputs and settings give the same vocabulary.")
@@ -111,5 +111,5 @@ def train_bpe(
         with write_whole(out) as file:
             file.write(vocabulary.to_json().encode())
     result = {"output": str(out), "vocab_size": vocabulary.size, "bytes": sample.text_bytes}
-    result |= {"files": len(sources), "files_left_out": files_left_out, **sample.tally.counts()}
+    result |= {"files": len(sources), "files_left_out": files_left_out, **sample.corpus.tally.counts()}
     output.show(result | ({"up_to_date": up_to_date} if as_json else {}), as_json)

@@ -47,18 +47,14 @@ def _characters(fields: dict[str, Any]) -> Characters:
     return Characters(sorted(ids, key=ids.__getitem__))
 
 
-def _pretrained(fields: dict[str, Any], source: object) -> Vocabulary:
-    check_version(source, msgspec.convert(fields.get("version"), int), VERSION)
-    return PretrainedVocabulary(msgspec.convert(fields, Stored))
-
-
 def parse_vocabulary(json_text: str | bytes, source: object) -> Vocabulary:
     """The vocabulary in the text of a `vocab.json`. Errors name `source`."""
     try:
         text = json_text.decode("utf-8-sig") if isinstance(json_text, bytes) else json_text
         fields = msgspec.json.decode(text, type=dict[str, Any])
         if isinstance(fields.get("tokenizer"), dict):
-            return _pretrained(fields, source)
+            check_version(source, msgspec.convert(fields.get("version"), int), VERSION)
+            return PretrainedVocabulary(msgspec.convert(fields, Stored))
         if "merges" in fields or "reserved" in fields:
             return _byte_pairs(fields)
         if fields and all(len(key) == 1 for key in fields):

@@ -75,7 +75,7 @@ class Parsed:
             layout = self._layouts.get(names) or self._layouts.setdefault(names, find_layout(names, self.reading))
         self.layout = layout
         if layout.split and self.reading.training and str(record[layout.split]).strip().lower() in HELD_OUT_NAMES:
-            self.left_out["of a test or validation split"] += 1
+            self.left_out[f'whose "{layout.split}" is test or validation'] += 1
         elif (name := layout.text) is None or type(value := record[name]) is not str:
             if name and (value is None or value != value):
                 self.left_out["with no text"] += 1

@@ -10,7 +10,6 @@ import numpy as np
 from gabctl.data.corpus.inputs import find_inputs
 from gabctl.data.corpus.pipeline import Corpus
 from gabctl.data.corpus.records import Reading
-from gabctl.data.corpus.tally import Tally
 from gabctl.data.corpus.thread_pool import ThreadPool
 from gabctl.data.shards.folder import Continuation, Document
 from gabctl.tokenizer import Chat, Vocabulary
@@ -30,26 +29,24 @@ def read_documents(
 
     `lacking` gains the characters that the vocabulary cannot write.
     """
-    reading, tally = reading or Reading(), Tally()
+    reading = reading or Reading()
     corpus = Corpus(find_inputs((), reading, inputs).val_sources, reading, vocabulary)
     with ThreadPool(_BYTES_AHEAD) as pool:
         for batch in corpus.batches(pool):
-            tally += batch.tally
             ids, offsets, scored, _ = corpus.encode(batch.rows, separate=False)
             for begin, end, flags in zip(offsets[:-1], offsets[1:], batch.rows.flags, strict=True):
                 kind = Continuation if flags & CONTINUES else Document
                 yield kind(ids[begin:end].astype(np.int32), None if scored is None else scored[begin:end])
-    tally.require_meaning(corpus.name)
-    tally.warn()
+    corpus.tally.require_meaning(corpus.name)
+    corpus.tally.warn()
     if lacking is not None:
-        lacking.update(tally.lacking)
+        lacking.update(corpus.tally.lacking)
 
 
 def read_conversations(inputs: Sequence[str | Path], reading: Reading | None = None) -> Iterator[Chat]:
-    reading, tally = replace(reading or Reading(), chat=True), Tally()
+    reading = replace(reading or Reading(), chat=True)
     corpus = Corpus(find_inputs((), reading, inputs).val_sources, reading, None)
     with ThreadPool() as pool:
         for batch in corpus.batches(pool):
-            tally += batch.tally
             yield from batch.rows.prepared if len(batch.rows) else ()
-    tally.warn()
+    corpus.tally.warn()

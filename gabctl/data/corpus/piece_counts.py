@@ -2,12 +2,11 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
 from gabctl.data.corpus.pipeline import Corpus, reporting
-from gabctl.data.corpus.tally import Tally
 from gabctl.data.corpus.thread_pool import ThreadPool
 from gabctl.tokenizer import BytePairs
 from gabctl.tokenizer.characters import Characters, code_points
@@ -25,7 +24,6 @@ class Sample:
     max_bytes: int | None = None
     advance: Callable[[int], object] = lambda stored_bytes: None
     text_bytes: int = 0
-    tally: Tally = field(default_factory=Tally)
 
     def rows(self, pool: ThreadPool) -> Iterator[Texts]:
         share = 1.0
@@ -40,7 +38,6 @@ class Sample:
                 rows = rows.take(self.text_bytes + np.cumsum(rows.lengths) - rows.lengths < self.max_bytes)
             passed += len(batch.rows)
             self.text_bytes += int(rows.lengths.sum())
-            self.tally += batch.tally
             yield rows
 
 

@@ -52,21 +52,13 @@ class Corpus:
     """The same sources always give the same batches, whatever the number of threads."""
 
     def __init__(
-        self,
-        sources: Sequence[Source],
-        reading: Reading,
-        vocabulary: Vocabulary | None,
-        *,
-        for_model: bool = True,
-        digests: dict[Source, bytes] | None = None,
+        self, sources: Sequence[Source], reading: Reading, vocabulary: Vocabulary | None, *, for_model: bool = True
     ) -> None:
-        """Conversations are read for the vocabulary's template, unless it is not `for_model` but still to be learnt.
-
-        `digests` gains a hash of each file that is read from its start to its end.
-        """
-        self._digests = {} if digests is None else digests
+        """Conversations are read for the vocabulary's template, unless it is not `for_model` but still to be learnt."""
+        self.digests: dict[Source, bytes] = {}  # of the files that have been read from start to end
         self.sources, self.reading, self._vocabulary = sources, reading, vocabulary
         self._template = vocabulary.template if vocabulary and reading.chat and for_model else None
+        self.tally = Tally()  # of the latest pass, so far
         self._warned = False
 
     @property
@@ -82,7 +74,7 @@ class Corpus:
                 elif source.named:
                     raise Unreadable("the input is empty. Leave it out")
             if stream.position == source.size:
-                self._digests[source] = stream.hash.digest()
+                self.digests[source] = stream.hash.digest()
         except Unreadable as error:
             # As a block, it is reported in its turn, after any fault that comes earlier in the file.
             fault = f"{error}{'' if source.named else ', leave the file out with --exclude'}"
@@ -118,7 +110,7 @@ class Corpus:
 
     def batches(self, pool: ThreadPool, start: Cursor | None = None) -> Iterator[TextBatch]:
         """Read from the beginning, or from the `cursor` of an earlier batch."""
-        found, tally = start is not None, Tally()
+        found, self.tally = start is not None, Tally()
         groups = self._groups(start or Cursor())
         for batch in pool.in_order(self._parse, groups, lambda group: sum(block.size for block in group[0])):
             if batch.tally.first_fault and not self._warned:
@@ -127,10 +119,10 @@ class Corpus:
             if not found and len(batch.rows) and (read := batch.layout.describe()):
                 log.info(f"In {self.name}, {read}.")
             found = found or len(batch.rows) > 0
-            tally = tally if found else tally + batch.tally
+            self.tally += batch.tally
             yield batch
         if not found:
-            raise InputError(f"{self.name}: {tally.why_empty()}, so there is nothing to read.")
+            raise InputError(f"{self.name}: {self.tally.why_empty()}, so there is nothing to read.")
 
     def encode(self, rows: Texts, *, separate: bool) -> Encoded:
         assert self._vocabulary

@@ -1,6 +1,5 @@
 """A shard folder's `manifest.json`."""
 
-import hashlib
 from pathlib import Path
 
 import msgspec
@@ -8,6 +7,7 @@ import msgspec
 from gabctl.data.corpus.tally import Tally
 from gabctl.data.shards.shard_file import REMAKE, ShardFile, ShardIndex
 from gabctl.errors import InputError, check_version
+from gabctl.tokenizer.texts import fingerprint_of
 
 FORMAT, VERSION = "gabctl-shards", 1
 MANIFEST, VOCABULARY = "manifest.json", "vocab.json"
@@ -45,7 +45,7 @@ class Manifest(_Header):
     @property
     def fingerprint(self) -> str:
         """Equal for folders that hold the same tokens, wherever they lie and whatever they were read from."""
-        return hashlib.sha256(msgspec.json.encode((self.vocabulary, self.train, self.val))).hexdigest()[:16]
+        return fingerprint_of(msgspec.json.encode((self.vocabulary, self.train, self.val)))
 
     def counts(self) -> dict[str, int | None]:
         """`documents`, `tokens` and `scored_tokens` cover both splits."""

@@ -49,16 +49,9 @@ def update_shards(
         )
     if current := compare and not stale:
         log.info(f"{folder} is up to date: its inputs and settings have not changed.")
-        manifest = read_manifest(folder)
-    else:
-        if stale:
-            log.info(f"Making {folder} again, because {stale}.")
-        manifest = write_shards(plan, folder, progress)
-    _report(plan, manifest, current)
-    return manifest, current
-
-
-def _report(plan: ShardPlan, manifest: Manifest, current: bool) -> None:
+    elif stale:
+        log.info(f"Making {folder} again, because {stale}.")
+    manifest = read_manifest(folder) if current else write_shards(plan, folder, progress)
     if tally := manifest.tally:
         if current and tally.first_fault:
             log.warning(f"skipped bad input, first at {tally.first_fault}")
@@ -67,6 +60,7 @@ def _report(plan: ShardPlan, manifest: Manifest, current: bool) -> None:
         log.warning(f"left {manifest.duplicates:,} rows out of the training split, because --val has them too.")
     if plan.val_fraction != 0 and not manifest.val:
         log.warning("the corpus is too small to hold anything out.")
+    return manifest, current
 
 
 def inputs_key(

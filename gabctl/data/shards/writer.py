@@ -60,8 +60,8 @@ def _write_parts(path: Path, parts: list[Encoded]) -> tuple[ShardFile, ShardInde
     ids = np.concatenate([part.ids for part in parts])
     offsets = np.cumsum(np.concatenate([[0], *(np.diff(part.offsets) for part in parts)]))
     masks = [part.scored for part in parts if part.scored is not None]
-    text_bytes = sum(part.text_bytes for part in parts)
-    return write_shard(path, ids, offsets, np.concatenate(masks) if masks else None, text_bytes)
+    scored = np.concatenate(masks) if masks else None
+    return write_shard(path, ids, offsets, scored, sum(part.text_bytes for part in parts))
 
 
 class _Writer(ThreadPoolExecutor):
@@ -120,7 +120,7 @@ def _resume(staging: Path, plan: ShardPlan) -> tuple[_Journal, dict[str, ShardIn
 
 def _shard_held_out(plan: ShardPlan, pool: ThreadPool, writer: _Writer) -> np.ndarray:
     """Write the rows of `--val`, unless an earlier run did, and return their keys in order."""
-    corpus = Corpus(plan.val_sources, plan.reading, plan.vocabulary, digests=plan.digests)
+    corpus = Corpus(plan.val_sources, plan.reading, plan.vocabulary)
     written = writer.journal.cursor is not None
     keys = []
     for batch in corpus.batches(pool):
@@ -129,13 +129,14 @@ def _shard_held_out(plan: ShardPlan, pool: ThreadPool, writer: _Writer) -> np.nd
             writer.journal.count(batch, np.ones(len(batch.rows), bool), batch.tally)
             writer.add(val=corpus.encode(batch.rows, separate=True))
     writer.journal.val_tally.require_meaning(corpus.name)
+    plan.digests.update(corpus.digests)
     return np.unique(np.concatenate(keys))
 
 
 def _shard(plan: ShardPlan, pool: ThreadPool, writer: _Writer, advance: Callable[[int], object]) -> None:
     journal, vocabulary, chat = writer.journal, plan.vocabulary, bool(plan.reading.chat)
     held_keys = _shard_held_out(plan, pool, writer) if plan.val_sources else None
-    corpus = Corpus(plan.sources, replace(plan.reading, training=True), vocabulary, digests=plan.digests)
+    corpus = Corpus(plan.sources, replace(plan.reading, training=True), vocabulary)
     batches = corpus.batches(pool, journal.cursor)
     if journal.cursor is None and held_keys is None:
         if plan.val_fraction is None and chat:
@@ -162,6 +163,7 @@ def _shard(plan: ShardPlan, pool: ThreadPool, writer: _Writer, advance: Callable
         writer.add(train=train, val=val)
     writer.flush()
     writer.wait()
+    plan.digests.update(corpus.digests)
     try:
         journal.tally.require_meaning(corpus.name)
         if not journal.files["train"]:

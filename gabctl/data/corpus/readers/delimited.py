@@ -171,7 +171,6 @@ def holds_table(stream: Stream, reading: Reading) -> bool:
     return False
 
 
-def _looks_like_header(names: Sequence[str] | BadRecord, below: Sequence[str] | BadRecord) -> bool:
-    if isinstance(names, BadRecord) or sum(map(bool, names)) < 2 or not all(map(_COLUMN_NAME.fullmatch, names)):
-        return False
-    return isinstance(below, BadRecord) or len(below) in (0, len(names))
+def _looks_like_header(names: Sequence[str], below: Sequence[str] | BadRecord) -> bool:
+    are_names = sum(map(bool, names)) > 1 and all(map(_COLUMN_NAME.fullmatch, names))
+    return are_names and (isinstance(below, BadRecord) or len(below) in (0, len(names)))
