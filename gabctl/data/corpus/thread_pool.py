@@ -25,18 +25,14 @@ class ThreadPool(ThreadPoolExecutor):
     ) -> Iterator[Result]:
         """Like `map`, but only a few items ahead of its reader, and with nothing beside a huge item."""
         running: deque[tuple[Future[Result], int]] = deque()
-        try:
-            for item in items:
-                weight = size(item)
-                while running and (
-                    running[0][0].done()
-                    or len(running) > 2 * self._count
-                    or weight + sum(held for _, held in running) > self._bytes_ahead
-                ):
-                    yield running.popleft()[0].result()
-                running.append((self.submit(work, item), weight))
-            while running:
+        for item in items:
+            weight = size(item)
+            while running and (
+                running[0][0].done()
+                or len(running) > 2 * self._count
+                or weight + sum(held for _, held in running) > self._bytes_ahead
+            ):
                 yield running.popleft()[0].result()
-        finally:
-            for future, _ in running:
-                future.cancel()
+            running.append((self.submit(work, item), weight))
+        while running:
+            yield running.popleft()[0].result()
