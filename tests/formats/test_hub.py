@@ -36,6 +36,7 @@ class Handler(BaseHTTPRequestHandler):
         asked = listing or re.fullmatch(r"/([^/]+/[^/]+)/resolve/[^/]+/(.+)", path)
         if not asked or asked[1] not in self.server.repositories:
             return self.answer(404, b"", {"X-Error-Code": "RepoNotFound"})
+        self.server.requests += 1
         files = {file.name: file.read_bytes() for file in sorted(self.server.repositories[asked[1]].iterdir())}
         commit = digest(b"".join(files.values()))
         if listing:
@@ -64,6 +65,7 @@ class Hub(ThreadingHTTPServer):
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), Handler)
         self.folder, self.repositories, self.downloads, self.breaks_at = folder, {}, [], None
+        self.requests = 0  # about a repository
         self.environment = {
             "HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}",
             "HF_HOME": str(folder / "home"),
@@ -96,13 +98,22 @@ def hub(tmp_path):
 def test_only_the_files_needed_are_downloaded_once_and_then_work_offline(hub):
     hub.gabctl("convert", "gszauer/Gab1B", "out/first.weights")
     assert (hub.folder / "out/first.weights").read_bytes() == (MOE / "model.weights").read_bytes()
-    assert hub.gabctl("inspect", "gszauer/Gab1B").stderr == ""
+    hub.requests = 0
+    assert (hub.gabctl("inspect", "gszauer/Gab1B").stderr, hub.requests) == ("", 1)
     assert sorted(hub.downloads) == ["config.json", "model.safetensors", "vocab.json"]
 
     hub.stop()
     assert hub.gabctl("inspect", "gszauer/Gab1B", "--json", HF_HUB_OFFLINE="1").json["vocabulary_size"] == 384
     assert "cached copy" in hub.gabctl("inspect", "gszauer/Gab1B").stderr
     assert "Gab 1B in the Hub's cache" in hub.gabctl("inspect").stderr
+
+
+def test_the_cache_follows_a_branch_back_to_a_commit_that_it_has(hub):
+    first = hub.repositories["gszauer/Gab1B"]
+    for folder in first, DENSE, first:
+        hub.repositories["gszauer/Gab1B"] = folder
+        hub.gabctl("inspect", "gszauer/Gab1B")
+    assert hub.gabctl("inspect", "gszauer/Gab1B", "--json", HF_HUB_OFFLINE="1").json["format"] == "safetensors"
 
 
 def test_shards_flat_files_and_wikigpt_download(hub, tmp_path):

@@ -123,7 +123,8 @@ def _download(name: str, progress: ProgressBar, vocabulary_only: bool) -> Path:
         cause = f"has no {file_named}, only {found}" if found else "holds no weights that gabctl reads"
         raise InputError(f"{repository} on the Hub {cause}. Check the name.")
     # This points the cache's branch at the commit. Done last, it leaves the old model usable if a download breaks.
-    hf_hub_download(repository, fetched[-1], revision=revision)
+    if try_to_load_from_cache(repository, fetched[-1], revision=revision) != str(get(fetched[-1])):
+        hf_hub_download(repository, fetched[-1], revision=revision)
     return path
 
 
