@@ -9,6 +9,7 @@ import msgspec
 from gabctl.errors import InputError
 from gabctl.files import partial_output
 from gabctl.formats.model_file import ModelFile, StoredModel
+from gabctl.formats.provenance import tuned_to_chat
 from gabctl.tokenizer import Vocabulary
 from gabctl.tokenizer.texts import fingerprint_of
 
@@ -17,6 +18,13 @@ def require_vocabulary(source: ModelFile) -> Vocabulary:
     if source.vocabulary is None:
         raise InputError(f"{source.files[0]} comes without a vocabulary, which the tokenizer needs. Pass -v VOCAB.")
     return source.vocabulary
+
+
+def is_for_chat(model: ModelFile | StoredModel) -> bool:
+    """False for a base model, which is only to continue text."""
+    tuned = tuned_to_chat(model) if isinstance(model, ModelFile) else model.provenance.tuned_to_chat
+    vocabulary = model.vocabulary
+    return vocabulary is not None and vocabulary.can_chat and not vocabulary.template.improvised and tuned is not False
 
 
 def as_argument(path: Path) -> str:

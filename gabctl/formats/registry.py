@@ -31,12 +31,20 @@ def format_of(name: str | Path) -> Format | None:
     return next((format for format in FORMATS if str(name).lower().endswith(format.suffixes)), None)
 
 
+def refuse_export(path: Path) -> None:
+    """Raise if this is a file or folder of a format that gabctl only writes."""
+    for format in FORMATS:
+        if format.holds and (format is format_of(path) if format.suffixes else format.owns(path)):
+            raise InputError(
+                f"gabctl writes exports like {path}, but does not read them. Name the model that it came from."
+            )
+
+
 def open_weights(path: Path, config: ModelConfig | None = None, router: RouterPlace | None = None) -> ModelFile:
+    refuse_export(path)
     format = format_of(path)
-    if format is None:
+    if format is None or format.open is None:
         raise InputError(f"{path} is not a model file: its name must end in one of {MODEL_SUFFIXES}.")
-    if format.open is None:
-        raise InputError(f"gabctl writes files like {path}, but does not read them. Name the model that it came from.")
     return format.open(path, config, router)
 
 

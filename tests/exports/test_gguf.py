@@ -54,7 +54,6 @@ def test_eight_bits_can_be_rounded_to_four(gabctl, tmp_path):
     for output in "out.gguf", "q4.safetensors":
         gabctl("convert", "q8.safetensors", output, "--dtype", "q4", "--no-calibrate")
     assert llama_kl("q4.safetensors", "out.gguf", PROSE) < 5e-3
-    assert "does not read them" in gabctl("chat", "-m", "out.gguf", status=2).stderr
 
 
 @pytest.mark.parametrize(("digits", "whole_words", "name"), [("", False, "qwen2"), ("{1,3}", True, "llama-bpe")])

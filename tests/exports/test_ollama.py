@@ -99,3 +99,5 @@ def test_a_template_that_go_cannot_follow_is_refused(gabctl, tmp_path):
     model = random_model(tmp_path, "llama", {}, open_vocabulary(tmp_path / "words", chat_template=numbered))
     assert ".gguf" in gabctl("convert", model, "out", "--to", "ollama", status=2).stderr
     gabctl("convert", model, "out.gguf")
+    vocabulary, untuned = formats.find_vocabulary(model), Provenance(tuned_to_chat=False)
+    gabctl("convert", random_model(tmp_path, "llama", {}, vocabulary, provenance=untuned), "out", "--to", "ollama")

@@ -1,6 +1,7 @@
 """What every export does with its output."""
 
 import errno
+import json
 import os
 import subprocess
 import sys
@@ -8,7 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.exports.models import CASES, random_model
+from gabctl import formats
+from gabctl.errors import InputError
+from gabctl.formats.model_file import Provenance
+from tests.exports.models import CASES, PROSE, open_vocabulary, random_model
 from tests.formats.helpers import files_in
 
 OUTPUTS = pytest.mark.parametrize(
@@ -57,6 +61,49 @@ def test_the_card_credits_the_base_and_nobody_elses_files_are_replaced(gabctl, m
     Path("mine").mkdir()
     Path("mine/README.md").write_text("Mine.")
     assert "not from a gabctl export" in gabctl("convert", model, "mine", "--to", to, "--force", status=2).stderr
+
+
+@OUTPUTS
+def test_an_export_is_refused_as_a_model_before_any_work(gabctl, model, output):
+    gabctl("convert", model, *output)
+    Path("text.txt").write_text(PROSE)
+    for command in ["inspect"], ["eval", "text.txt", "-m", model, "-m"]:
+        assert "does not read them" in gabctl(*command, output[0], status=2).stderr
+    with pytest.raises(InputError, match="does not read them"):
+        formats.find_model(output[0])
+
+
+@pytest.mark.parametrize("to", ["mlx", "transformers"])
+def test_a_marker_that_ends_a_turn_only_in_the_template_stops_a_reply(gabctl, tmp_path, to):
+    vocabulary = open_vocabulary(tmp_path / "words", "thinking")
+    end = vocabulary.markers["<|im_end|>"]
+    assert end not in vocabulary.stop_ids
+    gabctl("convert", random_model(tmp_path, "llama", {}, vocabulary), "out", "--to", to)
+    for file in "config.json", "generation_config.json":
+        assert end in json.loads(Path("out", file).read_text())["eos_token_id"]
+
+
+@pytest.mark.parametrize(("to", "chatting"), [("mlx", "mlx_lm.chat"), ("transformers", "apply_chat_template")])
+@pytest.mark.parametrize("tuned", [False, True])
+def test_only_a_chat_model_is_offered_for_chat(gabctl, tmp_path, to, chatting, tuned):
+    model = random_model(tmp_path, *CASES["gab"], provenance=Provenance(tuned_to_chat=tuned))
+    printed = gabctl("convert", model, "out", "--to", to).text
+    assert (chatting in printed + Path("out/README.md").read_text()) == tuned
+
+
+@pytest.mark.parametrize(
+    ("family", "context", "tuned", "said"),
+    [
+        ("llama", 4096, True, None),
+        ("llama", 131_072, True, "4,096 of this model's 131,072"),
+        ("llama", 256, False, "plain text"),
+        ("qwen3", 256, True, "Qwen's rules"),
+    ],
+)
+def test_convert_says_what_ollama_does_differently(gabctl, tmp_path, family, context, tuned, said):
+    model = random_model(tmp_path, family, {"context": context}, provenance=Provenance(tuned_to_chat=tuned))
+    differences = gabctl("convert", model, "out", "--to", "ollama", "--json").json["differences"]
+    assert [said in line for line in differences] == [True] * bool(said)
 
 
 @OUTPUTS

@@ -6,7 +6,7 @@ from typing import Any
 
 lazy import gguf
 
-from gabctl.formats.transformers.tokenizer import special_ids, tokenizer_json
+from gabctl.formats.transformers.tokenizer import special_ids, stop_ids, tokenizer_json
 from gabctl.tokenizer import BytePairs, Characters, Vocabulary
 from gabctl.tokenizer.byte_level import from_alphabet
 from gabctl.tokenizer.markers import END_THINK, THINK
@@ -66,6 +66,10 @@ def _split_name(vocabulary: Vocabulary) -> str | None:
     return next((name for name in fitting if whole_words == (name == _TAKES_WHOLE_WORDS)), None)
 
 
+def splits_as_qwen(vocabulary: Vocabulary) -> bool:
+    return _split_name(vocabulary) == "qwen2"
+
+
 def objection(vocabulary: Vocabulary) -> str | None:
     """Why llama.cpp cannot use a vocabulary, if it cannot."""
     if isinstance(vocabulary, Characters):
@@ -89,12 +93,6 @@ def differences(vocabulary: Vocabulary) -> list[str]:
     if len(stop_ids(vocabulary)) > len(_STOP_KEYS):
         found.append(f"GGUF holds {len(_STOP_KEYS)} stop ids. The others stop llama.cpp only if it knows their names.")
     return found
-
-
-def stop_ids(vocabulary: Vocabulary) -> list[int]:
-    """The one that ends a turn comes first."""
-    stops = vocabulary.template.stop_ids if vocabulary.can_chat else vocabulary.stop_ids
-    return sorted(stops, key=lambda id: (id == vocabulary.separator, id))
 
 
 def adds_start(vocabulary: Vocabulary) -> bool:

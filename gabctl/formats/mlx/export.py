@@ -20,6 +20,7 @@ from gabctl.formats.exports import (
     export_folder,
     has_mark,
     holds_texts,
+    is_for_chat,
     is_to_be_calibrated,
     require_vocabulary,
 )
@@ -102,9 +103,8 @@ def _admit(source: ModelFile, dtype: ops.Dtype | None) -> ops.Dtype | None:
 
 
 def _command(folder: str, model: ModelFile | StoredModel) -> list[str]:
-    chats = model.vocabulary is not None and model.vocabulary.can_chat and not model.vocabulary.template.improvised
     trust = [] if family_of(model.config) in OPEN_FAMILIES else ["--trust-remote-code"]
-    return ["mlx_lm.chat" if chats else "mlx_lm.generate", "--model", folder, *trust]
+    return ["mlx_lm.chat" if is_for_chat(model) else "mlx_lm.generate", "--model", folder, *trust]
 
 
 def _config(stored: StoredModel, planned: dict[str, _Tensor]) -> str:

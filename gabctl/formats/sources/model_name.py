@@ -7,7 +7,7 @@ from pathlib import Path
 from gabctl.errors import InputError
 from gabctl.formats.families import read_config
 from gabctl.formats.memory_maps import ProgressBar, no_progress
-from gabctl.formats.registry import MODEL_SUFFIXES, format_of
+from gabctl.formats.registry import MODEL_SUFFIXES, format_of, refuse_export
 from gabctl.formats.sources import hub
 from gabctl.formats.sources.folder import choose_weights
 from gabctl.runs.folder import Run
@@ -47,6 +47,7 @@ def _named(name: str | Path, progress: ProgressBar) -> Path:
             f"{name} does not exist. Name a weights file, a model folder, a run, or a Hub repository as "
             "OWNER/NAME or OWNER/NAME:FILE."
         )
+    refuse_export(path)
     if not path.is_dir():
         return path
     if model := _in_folder(path):

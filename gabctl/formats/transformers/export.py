@@ -10,7 +10,7 @@ from typing import Any
 from gabctl import ops
 from gabctl.errors import InputError
 from gabctl.formats.card import model_card
-from gabctl.formats.exports import export_folder, has_mark, require_vocabulary
+from gabctl.formats.exports import export_folder, has_mark, is_for_chat, require_vocabulary
 from gabctl.formats.families import OPEN_FAMILIES, config_fields
 from gabctl.formats.families.tensor_names import published_names
 from gabctl.formats.json_files import json_text
@@ -60,7 +60,7 @@ def generation_config(stored: StoredModel, **more: Any) -> str:
 
 
 def _use(name: str, stored: StoredModel, own_code: bool) -> str:
-    chats = stored.vocabulary is not None and stored.vocabulary.can_chat and not stored.vocabulary.template.improvised
+    chats = is_for_chat(stored)
     remote = ", trust_remote_code=True" if own_code else ""
     warning = " `trust_remote_code` runs the Python files in this folder." if own_code else ""
     return f"""\

@@ -94,12 +94,17 @@ def _pad_id(vocabulary: Vocabulary, *, own_code: bool) -> int | None:
     return next((id for marker in _PAD_MARKERS if (id := vocabulary.marker(marker)) is not None), None)
 
 
+def stop_ids(vocabulary: Vocabulary) -> list[int]:
+    """The one that ends a turn comes first. Some models name it only in their chat template."""
+    stops = vocabulary.template.stop_ids if vocabulary.can_chat else vocabulary.stop_ids
+    return sorted(stops, key=lambda id: (id == vocabulary.separator, id))
+
+
 def special_ids(vocabulary: Vocabulary) -> dict[str, Any]:
     """For `config.json` and `generation_config.json`."""
-    stops = sorted(vocabulary.stop_ids, key=lambda id: (id == vocabulary.separator, id))
     return {
         "bos_token_id": next(iter(vocabulary.start_ids), None),
-        "eos_token_id": stops or None,
+        "eos_token_id": stop_ids(vocabulary) or None,
         "pad_token_id": _pad_id(vocabulary, own_code=True),
     }
 
