@@ -46,6 +46,13 @@ def test_quantised_weights_go_in_as_they_are(gabctl, tmp_path, case):
     assert np.median(abs(ours - theirs)) < 0.03 * ours.std()  # mlx-lm computes in bf16
 
 
+def test_what_mlx_lm_saved_from_an_export_is_not_replaced(gabctl, tmp_path):
+    model = random_model(tmp_path, *CASES["llama"])
+    gabctl("convert", model, "out", "--to", "mlx")
+    pytest.importorskip("mlx_lm").convert("out", "mine")
+    assert "not from a gabctl" in gabctl("convert", model, "mine", "--to", "mlx", "--force", status=2).stderr
+
+
 def test_a_shape_that_mlx_lm_would_misread_is_refused(gabctl, tmp_path):
     model = random_model(tmp_path, "mixtral", {"experts": 4, "rope_scaling": ops.RopeScaling(8.0, 1.0, 4.0, 32)})
     assert "RoPE" in gabctl("convert", model, "out", "--to", "mlx", status=2).stderr

@@ -63,6 +63,15 @@ def test_the_card_credits_the_base_and_nobody_elses_files_are_replaced(gabctl, m
     assert "not from a gabctl export" in gabctl("convert", model, "mine", "--to", to, "--force", status=2).stderr
 
 
+def test_what_transformers_saved_from_an_export_is_not_replaced(gabctl, tmp_path):
+    transformers = pytest.importorskip("transformers", reason="needs the parity extra")
+    model = random_model(tmp_path, *CASES["llama"])
+    for _ in range(2):
+        gabctl("convert", model, "out", "--to", "transformers", "--force")
+    transformers.AutoModelForCausalLM.from_pretrained("out").save_pretrained("mine")
+    assert "not from a gabctl" in gabctl("convert", model, "mine", "--to", "transformers", "--force", status=2).stderr
+
+
 @OUTPUTS
 def test_an_export_is_refused_as_a_model_before_any_work(gabctl, model, output):
     gabctl("convert", model, *output)

@@ -28,7 +28,7 @@ from gabctl.formats.families import OPEN_FAMILIES, config_fields
 from gabctl.formats.json_files import json_text
 from gabctl.formats.memory_maps import arrays_of, release, same_bits
 from gabctl.formats.model_file import Format, ModelFile, StoredModel, WriteOptions, cast_releasing
-from gabctl.formats.safetensors.model import layouts
+from gabctl.formats.safetensors.model import INDEX_SUFFIX, layouts
 from gabctl.formats.safetensors.tensor_file import Layout, read_tensors, stream_tensors
 from gabctl.formats.thinking import chat_template
 from gabctl.formats.transformers.export import generation_config
@@ -162,12 +162,17 @@ def _holds(folder: Path, stored: StoredModel, options: WriteOptions) -> bool:
     return False
 
 
+def _owns(folder: Path) -> bool:
+    """mlx-lm passes the mark on to whatever it saves from an export, and always adds an index."""
+    return has_mark(folder / "config.json", _MARK) and not (folder / f"model{INDEX_SUFFIX}").exists()
+
+
 MLX: Format = Format(
     "mlx",
     write=_write,
     outputs=lambda folder: [folder / name for name in _FILES],
     admit=_admit,
-    owns=lambda folder: has_mark(folder / "config.json", _MARK),
+    owns=_owns,
     bits=ops.CODE_BITS,
     commands=lambda folder, source: [_command(as_argument(folder), source)],
     holds=_holds,

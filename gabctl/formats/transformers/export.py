@@ -106,10 +106,16 @@ def _write(folder: Path, stored: StoredModel, options: WriteOptions) -> None:
         write_safetensors(weights, stored, options.dtype, sync=False, progress=options.progress, names=names)
 
 
+def _owns(folder: Path) -> bool:
+    """`save_pretrained` passes the mark on to whatever was trained from an export, and adds its own version."""
+    config = folder / "config.json"
+    return has_mark(config, _MARK) and not has_mark(config, '"transformers_version"')
+
+
 TRANSFORMERS: Format = Format(
     "transformers",
     write=_write,
     outputs=lambda folder: [folder / name for name in _FILES],
     admit=_admit,
-    owns=lambda folder: has_mark(folder / "config.json", _MARK),
+    owns=_owns,
 )
