@@ -86,6 +86,17 @@ def test_a_gab_trained_on_real_text_predicts_as_in_gabctl(gabctl, experts):
     assert llama_kl("run", "out.gguf", (MANUAL / "tutorial.md").read_text()[:2000]) < 0.002
 
 
+def test_a_lora_run_on_a_base_model_goes_out_merged_with_the_template_that_it_learnt(gabctl, tmp_path):
+    base = random_model(tmp_path, "llama", {}, open_vocabulary(tmp_path / "words", "base"))
+    rows = (json.dumps({"question": f"Twice {number}?", "answer": f"{2 * number}."}) for number in range(8))
+    Path("sums.jsonl").write_text("\n".join(rows))
+    settings = "--set", "train.steps=6", "--set", "optimizer.lr=1e-2"
+    gabctl("finetune", "lora", "--from", base, "--data", "sums.jsonl", *settings, "-o", "run")
+    assert gabctl("convert", "run", "out", "--to", "ollama", "--json").json["differences"] == []
+    assert ".Messages" in Path("out/Modelfile").read_text() and "owner/base" in Path("out/README.md").read_text()
+    assert llama_kl("run", "out/model.gguf", PROSE) < 1e-5 < 1e-3 < llama_kl(base, "out/model.gguf", PROSE)
+
+
 @pytest.mark.parametrize("kind", ["gab", "thinking", "headed"])
 def test_prose_and_markers_get_gabctls_ids(gabctl, tmp_path, kind):
     vocabulary = read_vocabulary(GAB_VOCABULARY) if kind == "gab" else open_vocabulary(tmp_path / "words", kind)
