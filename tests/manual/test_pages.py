@@ -19,7 +19,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 # Installing, and commands that need the Hub or never end. The flags of gabctl's own are still checked.
-NOT_RUN = re.compile(r"^(git|pipx?|uv|cd gabctl(\s|$)|make (?!demo)|source|gabctl serve)|gszauer/|Ma7ee7/")
+NOT_RUN = re.compile(r"^(git|pipx?|uv|cd gabctl(\s|$)|make (?!demo)|source|gabctl serve|ollama)|gszauer/|Ma7ee7/|ibm-granite/|runs/tickets")
 
 
 def blocks(page, language=r"\w*"):
@@ -77,7 +77,7 @@ def test_the_tutorial_ends_with_a_model_to_take_away(readers_folder):
         chats.writelines(blocks(page, "json"))
     run_shell_blocks(page, readers_folder)
     assert (readers_folder / "my-model.safetensors").exists()
-    assert (readers_folder / "my-model" / "modeling_gab.py").exists()
+    assert (readers_folder / "my-model" / "Modelfile").exists()
 
 
 def test_the_checks_for_ci_pass_on_the_demos_model(readers_folder):
