@@ -7,15 +7,19 @@ from gabctl import checkup, ops
 from gabctl.checkup import numbers
 from gabctl.errors import GabError
 from gabctl.installing import pip_command
+from gabctl.ops.cpu.runtime.autodiff import decoding
 
 
 def spoil(monkeypatch, owner, name, error):
     """Make one operation's result, or the first of its results, too large by `error`."""
     right = getattr(owner, name)
 
+    def larger(x):  # a decode step takes only the results of operations
+        return ops.scale(x, 1 + 2 * error) if decoding() else x + error
+
     def wrong(*arguments, **options):
         result = right(*arguments, **options)
-        return (result[0] + error, *result[1:]) if isinstance(result, tuple) else result + error
+        return (larger(result[0]), *result[1:]) if isinstance(result, tuple) else larger(result)
 
     monkeypatch.setattr(owner, name, wrong)
 
