@@ -10,11 +10,12 @@ from gabctl import ops
 from gabctl.errors import InputError
 from gabctl.files import check_link, check_output, remove_abandoned
 from gabctl.formats.families import NoConfigError
-from gabctl.formats.memory_maps import ProgressBar, no_progress, same_bits
+from gabctl.formats.memory_maps import same_bits
 from gabctl.formats.model_file import Format, ModelFile, RouterPlace, StoredModel, WriteOptions
 from gabctl.formats.provenance import provenance_of
 from gabctl.formats.reader import open_model_file
 from gabctl.formats.safetensors.model import file_arrays
+from gabctl.progress import ShowProgress, no_progress
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +77,7 @@ def convert(
     router: RouterPlace = "before",
     force: bool = False,
     other_inputs: Iterable[Path] = (),
-    progress: ProgressBar = no_progress,
+    progress: ShowProgress = no_progress,
     calibrator: Calibrator | None = None,
 ) -> Conversion:
     """Write `source` as `target`, whole or not at all. `router` is where a flat destination gets its routers."""

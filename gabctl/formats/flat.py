@@ -19,7 +19,7 @@ from gabctl.errors import InputError
 from gabctl.files import write_whole
 from gabctl.formats.families import NoConfigError, parse_config
 from gabctl.formats.json_files import read_json
-from gabctl.formats.memory_maps import ProgressBar, map_file, no_progress, release, write_arrays
+from gabctl.formats.memory_maps import map_file, release, write_arrays
 from gabctl.formats.model_file import (
     Format,
     Heads,
@@ -32,6 +32,7 @@ from gabctl.formats.model_file import (
 from gabctl.formats.model_record import parse_record, record_text
 from gabctl.model import FAMILIES, GAB_1B, GAB_100M, ModelConfig, count_parameters, family_of, tensors
 from gabctl.model.tensors import EMBEDDING
+from gabctl.progress import ShowProgress, no_progress
 
 log = logging.getLogger(__name__)
 
@@ -215,7 +216,7 @@ def _placed(stored: StoredModel, router: RouterPlace) -> Iterator[tuple[int, np.
 
 
 def write_flat(
-    path: Path, stored: StoredModel, router: RouterPlace = "before", *, progress: ProgressBar = no_progress
+    path: Path, stored: StoredModel, router: RouterPlace = "before", *, progress: ShowProgress = no_progress
 ) -> None:
     """Write the weights, and beside them the record that a flat file has no room for."""
     size = flat_size(stored.config)

@@ -7,7 +7,6 @@ import shutil
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import BinaryIO
 
@@ -17,17 +16,10 @@ from gabctl import ops
 from gabctl.errors import InputError
 from gabctl.mapped import MappedFile, map_behind
 
-# `progress(title, total, unit)` opens a report and yields the function that advances it.
-type ProgressBar = Callable[[str, int, str], AbstractContextManager[Callable[[int], None]]]
-
 _STRIP = 16  # columns of float32 in a cache line
 _MAPPED_AT_ONCE = 2 << 20  # touching one byte can map the whole huge page around it
 _COMPARED_AT_ONCE = 16 << 20
 _WRITES_IN_FLIGHT = 3
-
-
-def no_progress(title: str, total: int, unit: str) -> AbstractContextManager[Callable[[int], None]]:
-    return nullcontext(lambda amount: None)
 
 
 def refuse_stand_in(path: Path, start: bytes) -> None:

@@ -10,10 +10,11 @@ import msgspec
 import numpy as np
 
 from gabctl import ops
-from gabctl.formats.memory_maps import ProgressBar, arrays_of, no_progress, release, row_major
+from gabctl.formats.memory_maps import arrays_of, release, row_major
 from gabctl.mapped import guard
 from gabctl.model import ModelConfig, tensors
 from gabctl.model.tensors import EMBEDDING
+from gabctl.progress import ShowProgress, no_progress
 from gabctl.tokenizer import Vocabulary
 
 type RouterPlace = Literal["before", "after"]
@@ -140,7 +141,7 @@ class ModelFile:
 class WriteOptions:
     dtype: ops.Dtype | None = None  # None keeps each tensor's
     router: RouterPlace = "before"
-    progress: ProgressBar = no_progress
+    progress: ShowProgress = no_progress
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,9 @@ from threadpoolctl import threadpool_limits
 from gabctl import ops, threads
 from gabctl.errors import InputError
 from gabctl.formats import StoredModel, fingerprint, placed_weights, release
-from gabctl.formats.memory_maps import ProgressBar, arrays_of, no_progress
+from gabctl.formats.memory_maps import arrays_of
 from gabctl.model import ModelConfig, Transformer, tensors
+from gabctl.progress import ShowProgress, no_progress
 from gabctl.quantize.bits import choose_bits
 from gabctl.quantize.moments import NOT_FINITE, Walk, chunks
 from gabctl.quantize.sensitivity import sensitivities
@@ -41,7 +42,7 @@ class Calibrator:
     """For `formats.convert`. What the ids of the user's `documents` do not fill, the model samples itself."""
 
     def __init__(
-        self, config: ModelConfig, documents: Iterable[np.ndarray] = (), progress: ProgressBar = no_progress
+        self, config: ModelConfig, documents: Iterable[np.ndarray] = (), progress: ShowProgress = no_progress
     ) -> None:
         self._given, self._progress = choose_text(documents, config), progress
 

@@ -11,10 +11,10 @@ import numpy as np
 from gabctl import ops
 from gabctl.errors import InputError
 from gabctl.formats import StoredModel, placed_weights, release
-from gabctl.formats.memory_maps import ProgressBar
 from gabctl.model import Transformer
 from gabctl.model.tensors import EMBEDDING, OUTPUT
 from gabctl.model.transformer import Block
+from gabctl.progress import ShowProgress
 
 NOT_FINITE = "the model gives values that are not finite, so its weights are damaged or diverged."
 _CHUNK = 1024  # tokens at once
@@ -75,7 +75,7 @@ class Walk:
         embedded = ops.view(ops.embed(self._model.embedding, mx.array(ids.ravel())))
         self.states = embedded * np.float32(self._config.embedding_multiplier / self._config.residual_multiplier)
 
-    def layers(self, title: str, progress: ProgressBar) -> Iterator[Layer]:
+    def layers(self, title: str, progress: ShowProgress) -> Iterator[Layer]:
         with progress(title, 2 * self._config.layers + 1, "layers") as advance:
             for layer in self._layers():
                 if not all(np.isfinite(moments.matrix.trace()) for moments in layer.inputs + layer.inner):

@@ -13,8 +13,8 @@ import numpy as np
 
 from gabctl import ops
 from gabctl.formats import StoredModel, placed_weights, release
-from gabctl.formats.memory_maps import ProgressBar
 from gabctl.model import Batch, Transformer, tensors
+from gabctl.progress import ShowProgress
 from gabctl.quantize.moments import Walk, chunks
 from gabctl.quantize.sites import Site, row_energy, rows_of, sites_of, spread
 
@@ -34,7 +34,7 @@ def _probe(site: Site) -> dict[str, tuple[np.ndarray, np.ndarray]]:
 
 
 def _probes(
-    stored: StoredModel, text: np.ndarray, pool: Executor, progress: ProgressBar
+    stored: StoredModel, text: np.ndarray, pool: Executor, progress: ShowProgress
 ) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
     """`_probe`'s errors and energies for the whole model, with experts stacked."""
     found, table = defaultdict(list), tensors(stored.config)
@@ -49,7 +49,7 @@ def _probes(
     return errors, energies
 
 
-def sensitivities(stored: StoredModel, text: np.ndarray, pool: Executor, progress: ProgressBar) -> dict[str, float]:
+def sensitivities(stored: StoredModel, text: np.ndarray, pool: Executor, progress: ShowProgress) -> dict[str, float]:
     """For each matrix, the nats a token that it alone would cost at 4 bits."""
     errors, energies = _probes(stored, text[:_ROWS], pool, progress)
     frozen, fixed = placed_weights(stored, None), {name: ops.place(rows) for name, rows in errors.items()}

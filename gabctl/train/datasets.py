@@ -17,10 +17,10 @@ from msgspec.structs import replace
 from gabctl.data import Reading, Shards, inputs_key, is_shard_folder, open_shards, parse_roles, prepare_shards
 from gabctl.data.batches.feed import Blocks, Dataset, Feed, TextBlocks
 from gabctl.data.batches.packing import ChatBlocks, Profile
-from gabctl.data.shards.plan import ShowProgress
 from gabctl.errors import InputError
 from gabctl.files import check_link
 from gabctl.formats import StoredModel
+from gabctl.progress import ShowProgress
 from gabctl.runs.folder import Kind, Run
 from gabctl.tokenizer import Vocabulary
 from gabctl.train.recipe.schema import READING_KEYS, DataSettings, Notes, Recipe, TrainSettings

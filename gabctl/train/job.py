@@ -8,10 +8,10 @@ from typing import NamedTuple
 from msgspec.structs import replace as changed
 
 from gabctl.data.batches.feed import Feed
-from gabctl.data.shards.plan import ShowProgress, no_progress
 from gabctl.errors import InputError
 from gabctl.formats import Provenance, StoredModel, find_model, fingerprint, read_model
 from gabctl.model import GAB_1B, ModelConfig
+from gabctl.progress import ShowProgress, no_progress
 from gabctl.runs.folder import Identity, Kind, Run
 from gabctl.train.datasets import TrainingData, open_data, repeats
 from gabctl.train.fit_to_memory import ONE_WORKER, Workers, fit, light_row

@@ -10,8 +10,8 @@ from pathlib import Path
 import msgspec
 
 from gabctl import checkup, ops
-from gabctl.data.shards.plan import ShowProgress, no_progress
 from gabctl.errors import InputError
+from gabctl.progress import ShowProgress, no_progress
 from gabctl.runs.folder import Identity
 from gabctl.runs.metrics import Metrics
 from gabctl.runs.writer import RunWriter

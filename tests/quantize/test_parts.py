@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from gabctl import ops
 from gabctl.formats import StoredModel
-from gabctl.formats.memory_maps import no_progress
 from gabctl.model import FAMILIES, GAB_1B, Transformer, preset, tensors
 from gabctl.model.tensors import EMBEDDING
+from gabctl.progress import no_progress
 from gabctl.quantize import Calibrator
 from gabctl.quantize.bits import choose_bits, size_limit
 from gabctl.quantize.moments import Walk

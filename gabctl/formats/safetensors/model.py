@@ -10,12 +10,13 @@ from gabctl import ops
 from gabctl.errors import InputError
 from gabctl.formats.families.gab import CHECKPOINT, CHECKPOINT_EMBEDDING
 from gabctl.formats.json_files import checked, parse_json, read_json
-from gabctl.formats.memory_maps import ProgressBar, no_progress, release
+from gabctl.formats.memory_maps import release
 from gabctl.formats.model_file import Format, ModelFile, RouterPlace, StoredModel, WriteOptions, cast_releasing, parts
 from gabctl.formats.model_record import parse_record, record_text
 from gabctl.formats.safetensors.tensor_file import Layout, read_tensors, stream_tensors
 from gabctl.formats.tensor_placement import fit_tensors
 from gabctl.model import ModelConfig
+from gabctl.progress import ShowProgress, no_progress
 
 INDEX_SUFFIX = ".safetensors.index.json"
 RECORD_KEY = "gabctl"
@@ -143,7 +144,7 @@ def write_safetensors(
     dtype: ops.Dtype | None = None,
     *,
     sync: bool = True,
-    progress: ProgressBar = no_progress,
+    progress: ShowProgress = no_progress,
     adjust: Callable[[str, np.ndarray], np.ndarray] = lambda name, array: array,
     names: Mapping[str, list[str]] | None = None,
 ) -> None:

@@ -17,7 +17,8 @@ from safetensors import SafetensorError, safe_open
 from gabctl import ops
 from gabctl.errors import InputError
 from gabctl.files import write_whole
-from gabctl.formats.memory_maps import ProgressBar, map_file, no_progress, write_arrays
+from gabctl.formats.memory_maps import map_file, write_arrays
+from gabctl.progress import ShowProgress, no_progress
 
 _DTYPES: dict[str, np.dtype] = {
     "BF16": ops.BF16,
@@ -72,7 +73,7 @@ def stream_tensors(
     metadata: Mapping[str, str] | None = None,
     *,
     sync: bool = True,
-    progress: ProgressBar = no_progress,
+    progress: ShowProgress = no_progress,
     check: Callable[[], None] = lambda: None,
 ) -> None:
     """Write a file whole or not at all from `values`, which may come in any order and be made one at a time."""

@@ -15,11 +15,11 @@ from gabctl.errors import GabError, InputError
 from gabctl.formats.families import screen_config
 from gabctl.formats.flat import FLAT, published_config
 from gabctl.formats.json_files import read_json
-from gabctl.formats.memory_maps import ProgressBar
 from gabctl.formats.registry import MODEL_SUFFIXES, format_of
 from gabctl.formats.safetensors.model import INDEX_SUFFIX, shard_names
 from gabctl.formats.sources.folder import choose_weights
 from gabctl.formats.sources.repository import CARD, GENERATION_CONFIG
+from gabctl.progress import ShowProgress
 from gabctl.tokenizer import TOKENIZER_FILES
 
 log = logging.getLogger(__name__)
@@ -91,7 +91,7 @@ def _screen(sizes: dict[str, int], name: str, get: Callable[[str], Path], vocabu
     return list(sizes)
 
 
-def _download(name: str, progress: ProgressBar, vocabulary_only: bool) -> Path:
+def _download(name: str, progress: ShowProgress, vocabulary_only: bool) -> Path:
     repository, revision, file_named = _split(name)
     info = HfApi().model_info(repository, revision=revision, files_metadata=True, timeout=_ANSWER_SECONDS)
     sizes = {file.rfilename: file.size or 0 for file in info.siblings or [] if "/" not in file.rfilename}
@@ -128,7 +128,7 @@ def _download(name: str, progress: ProgressBar, vocabulary_only: bool) -> Path:
     return path
 
 
-def fetch(name: str, progress: ProgressBar, *, vocabulary_only: bool = False) -> Path:
+def fetch(name: str, progress: ShowProgress, *, vocabulary_only: bool = False) -> Path:
     """The weights of `owner/name[@revision][:file]` in the Hub's cache, with their config and vocabulary beside them.
 
     With `vocabulary_only` it is their folder, without the weights, unless only those hold the vocabulary.

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from gabctl.errors import InputError
 from gabctl.formats.families import read_config
-from gabctl.formats.memory_maps import ProgressBar, no_progress
 from gabctl.formats.registry import MODEL_SUFFIXES, format_of, refuse_export
 from gabctl.formats.sources import hub
 from gabctl.formats.sources.folder import choose_weights
+from gabctl.progress import ShowProgress, no_progress
 from gabctl.runs.folder import Run
 
 log = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ def is_hub_name(name: str | Path) -> bool:
     return not (is_local or format_of(path) or path.suffix.lower() == ".json")
 
 
-def _named(name: str | Path, progress: ProgressBar) -> Path:
+def _named(name: str | Path, progress: ShowProgress) -> Path:
     if is_hub_name(name):
         return hub.fetch(str(name), progress)
     path = Path(name)
@@ -64,7 +64,7 @@ def _newest_run() -> Path | None:
     return max(filter(None, models), key=lambda model: model.stat().st_mtime_ns, default=None)
 
 
-def _default(progress: ProgressBar) -> tuple[Path, str]:
+def _default(progress: ShowProgress) -> tuple[Path, str]:
     if name := os.environ.get("GABCTL_MODEL"):
         try:
             return _named(name, progress), "from GABCTL_MODEL"
@@ -83,7 +83,7 @@ def _default(progress: ProgressBar) -> tuple[Path, str]:
     )
 
 
-def find_model(name: str | Path | None = None, progress: ProgressBar = no_progress) -> Path:
+def find_model(name: str | Path | None = None, progress: ShowProgress = no_progress) -> Path:
     """The weights file of a file, folder, run or Hub repository; without a name, of the nearest model."""
     if name == "":
         raise InputError("the model's name is empty. Name a model, or leave the option out.")

@@ -4,11 +4,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from gabctl.errors import InputError
-from gabctl.formats.memory_maps import ProgressBar, no_progress
 from gabctl.formats.reader import open_model_file, own_vocabulary, vocabulary_file_in
 from gabctl.formats.registry import format_of, open_weights
 from gabctl.formats.sources import hub
 from gabctl.formats.sources.model_name import find_model, is_hub_name
+from gabctl.progress import ShowProgress, no_progress
 from gabctl.tokenizer import Vocabulary, read_vocabulary
 
 
@@ -16,7 +16,7 @@ def is_vocabulary_file(path: Path) -> bool:
     return path.exists() and not path.is_dir() and not format_of(path)
 
 
-def vocabulary_source(name: str | Path, progress: ProgressBar = no_progress) -> Path:
+def vocabulary_source(name: str | Path, progress: ShowProgress = no_progress) -> Path:
     """The file to take a vocabulary from: a `vocab.json`, a `tokenizer.json`, or the weights of a model."""
     if name == "":
         raise InputError("the vocabulary's name is empty. Name a vocab.json or a model.")
@@ -32,7 +32,7 @@ def vocabulary_source(name: str | Path, progress: ProgressBar = no_progress) -> 
     return beside
 
 
-def find_vocabulary(name: str | Path, progress: ProgressBar = no_progress) -> Vocabulary:
+def find_vocabulary(name: str | Path, progress: ShowProgress = no_progress) -> Vocabulary:
     """The vocabulary in a file, in a folder, or of any model."""
     path = vocabulary_source(name, progress)
     return read_vocabulary(path) if is_vocabulary_file(path) else own_vocabulary(open_model_file(path))
