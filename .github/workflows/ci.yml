@@ -28,4 +28,5 @@ jobs:
         with:
           python-version: "3.15"
           cache: pip
+      - uses: mamba-org/setup-micromamba@v2 # .ci/run installs llama.cpp and Ollama with it
       - run: .ci/run

@@ -19,7 +19,10 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 # Installing, and commands that need the Hub or never end. The flags of gabctl's own are still checked.
-NOT_RUN = re.compile(r"^(git|pipx?|uv|cd gabctl(\s|$)|make (?!demo)|source|gabctl serve|ollama)|gszauer/|Ma7ee7/|ibm-granite/|runs/tickets")
+NOT_RUN = re.compile(
+    r"^(git|pipx?|uv|cd gabctl(\s|$)|make (?!demo)|source|gabctl serve|ollama)"
+    r"|gszauer/|Ma7ee7/|ibm-granite/|runs/tickets"
+)
 
 
 def blocks(page, language=r"\w*"):
