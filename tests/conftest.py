@@ -18,7 +18,11 @@ from gabctl.cli import app
 FIXTURES = Path(__file__).parent / "fixtures"
 
 # No test may reach the Hub, or find a model in the developer's own cache of it.
-_OUTER_ENVIRONMENT = dict(os.environ)
+# The settings from before are kept for `real_model`, in a variable since pytest's workers inherit the changed ones.
+_HUB_SETTINGS = "HF_HOME", "HF_HUB_CACHE", "HF_HUB_OFFLINE"
+_OWN_SETTINGS = json.dumps({name: os.environ[name] for name in _HUB_SETTINGS if name in os.environ})
+_OUTER_ENVIRONMENT = {name: value for name, value in os.environ.items() if name not in _HUB_SETTINGS}
+_OUTER_ENVIRONMENT |= json.loads(os.environ.setdefault("GABCTL_TEST_HUB_SETTINGS", _OWN_SETTINGS))
 _HUB_HOME = tempfile.TemporaryDirectory(prefix="gabctl-hub-")
 os.environ |= {"HF_HOME": _HUB_HOME.name, "HF_HUB_CACHE": _HUB_HOME.name, "HF_HUB_OFFLINE": "1"}
 

@@ -85,9 +85,14 @@ def test_numba_compiles_the_vnni_tile(tmp_path):
     assert int(python("-c", program, environment=FORCED["avxvnni"][0] | {"GABCTL_CACHE": str(tmp_path)}))
 
 
-def test_arms_integer_tile_is_right_with_its_instruction_emulated():
+@pytest.mark.parametrize(
+    ("triple", "features"), [(ARM, "+dotprod"), (X86, AVX512 + ",+avx512vnni")], ids=["arm", "vnni"]
+)
+def test_the_integer_tile_is_right_with_its_instructions_emulated(triple, features):
     chosen = "tests/ops/test_integer_products.py", "-k", "need_no_rounding and (5 or 8)", "-p", "no:cacheprovider"
-    assert "2 passed" in python("-m", "tests.ops.other_processors", "emulate", ARM, "+dotprod", *chosen, environment={})
+    assert "2 passed" in python(
+        "-m", "tests.ops.other_processors", "emulate", triple, features, *chosen, environment={}
+    )
 
 
 def test_the_tile_compiles_to_neon_multiply_adds(tmp_path):
