@@ -19,6 +19,7 @@ from gabctl.train.recipe.schema import KeepBest
 log = logging.getLogger(__name__)
 
 _FEWEST_EXAMPLES = 10  # a standard error from fewer is itself mostly noise
+_STANDARD_ERRORS = 2  # the best of several steps beats the last by one too often by chance
 
 
 class _Best(msgspec.Struct):
@@ -77,8 +78,8 @@ class BestWeights:
                 log.info(f"{lowest}. Too few examples are held out to judge by, so the run's model is the last step's.")
                 return last_step
             difference, error = last.minus(Ratio(np.array(best.losses), last.counts))
-            if difference <= error:
-                log.info(f"{lowest}. That is within the standard error, so the run's model is the last step's.")
+            if difference <= _STANDARD_ERRORS * error:
+                log.info(f"{lowest}. That is within two standard errors, so the run's model is the last step's.")
                 return last_step
         if best.step:
             log.info(f"{lowest}, so that is the run's model.")

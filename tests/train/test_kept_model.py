@@ -53,10 +53,17 @@ NOISE = np.tile([1.0, -1.0], 10)
     [
         (SPREAD + 0.1, 20, False),
         (SPREAD + 0.1 + NOISE, 20, True),
-        (SPREAD + 0.3 + NOISE, 20, False),
+        (SPREAD + 0.3 + NOISE, 20, True),
+        (SPREAD + 0.5 + NOISE, 20, False),
         (SPREAD + 1, 3, True),
     ],
-    ids=["a small, steady rise", "a rise within its error", "a rise beyond it", "too few examples"],
+    ids=[
+        "a small, steady rise",
+        "a rise within its error",
+        "within twice that",
+        "a rise beyond it",
+        "too few examples",
+    ],
 )
 def test_an_earlier_step_is_kept_only_for_a_difference_beyond_its_standard_error(
     gabctl, tune, held_out_losses, tmp_path, last, examples, keeps_last

@@ -108,7 +108,7 @@ class TrainSettings(Table, frozen=True):
         KeepBest,
         about(
             'end with the model of the lowest held-out loss: true, false, or "significant" if it beats the last one by'
-            ' over a standard error; default: "significant" for a fine-tune that is given no length, else false'
+            ' over two standard errors; default: "significant" for a fine-tune that is given no length, else false'
         ),
     ] = None
     checkpoint_minutes: Annotated[NotNegative, about("minutes between checkpoints; fractions allowed")] = 10.0
