@@ -9,7 +9,7 @@ import typer
 
 from gabctl.cli import output
 from gabctl.cli.options import DtypeOption, ForceFlag, JsonFlag, QuietFlag, ThreadsOption
-from gabctl.cli.options.corpus import corpus_flags
+from gabctl.cli.options.corpus import CorpusFlags, corpus_flags
 from gabctl.errors import InputError
 lazy from gabctl import formats, ops, quantize
 lazy from gabctl.data import Reading
@@ -58,7 +58,7 @@ def convert(
         ),
     ] = None,
     *,
-    reading: Reading,
+    reading: CorpusFlags,
     force: ForceFlag = False,
     as_json: JsonFlag = False,
     quiet: QuietFlag = False,

@@ -12,14 +12,13 @@ from gabctl.cli import output
 from gabctl.cli.chat.tuning import check_chats
 from gabctl.cli.options import DeviceOption, DtypeOption, JsonFlag, ModelOption, QuietFlag, ThreadsOption
 from gabctl.cli.options.constraints import constraint_flags
-from gabctl.cli.options.corpus import corpus_flags
+from gabctl.cli.options.corpus import CorpusFlags, corpus_flags
 from gabctl.cli.options.model import open_model
 from gabctl.cli.options.sampling import ParallelOption, SystemOption, ThinkFlag, sampling_flags
 from gabctl.cli.streaming import ReplyPrinter, dimmed
 from gabctl.errors import InputError
 from gabctl.infer.settings import PARALLEL, settings_for
 lazy from gabctl import ops
-lazy from gabctl.data import Reading
 lazy from gabctl.infer.engine import Engine
 lazy from gabctl.infer.one_shot import checked, continuations, last_question, replies_to
 lazy from gabctl.infer.prompts import decode_text, read_prompts
@@ -54,7 +53,7 @@ def generate(
     *,
     sampling: dict[str, Any],
     constraint: dict[str, Any],
-    reading: Reading,
+    reading: CorpusFlags,
     parallel: ParallelOption = PARALLEL,
     dtype: DtypeOption = None,
     device: DeviceOption = "auto",

@@ -6,9 +6,8 @@ import typer
 
 from gabctl.cli import output
 from gabctl.cli.options import ForceFlag, JsonFlag, QuietFlag, ThreadsOption
-from gabctl.cli.options.corpus import InputsArgument, VocabularyOption, corpus_flags
+from gabctl.cli.options.corpus import CorpusFlags, InputsArgument, VocabularyOption, corpus_flags
 from gabctl.errors import InputError
-lazy from gabctl.data import Reading
 lazy from gabctl.data.corpus.inputs import find_inputs
 lazy from gabctl.data.shards.plan import ShardPlan
 lazy from gabctl.data.shards.prepare import update_shards
@@ -40,7 +39,7 @@ def shard(
         list[str] | None, typer.Option(metavar="INPUT", help="Hold this out, in place of a share. May be repeated.")
     ] = None,
     *,
-    reading: Reading,
+    reading: CorpusFlags,
     force: ForceFlag = False,
     if_changed: IfChangedFlag = False,
     as_json: JsonFlag = False,

@@ -9,7 +9,7 @@ import typer
 
 from gabctl.cli import output
 from gabctl.cli.options import DeviceOption, JsonFlag, QuietFlag, ThreadsOption
-from gabctl.cli.options.corpus import corpus_flags
+from gabctl.cli.options.corpus import CorpusFlags, corpus_flags
 from gabctl.errors import InputError
 lazy from gabctl import checkup, ops
 lazy from gabctl.cli.options.model import choose_model
@@ -152,7 +152,7 @@ def _command(kind: Literal["pretrain", "finetune"], summary: str) -> Callable[..
         extend: ExtendFlag = False,
         workers: WorkersOption = 1,
         *,
-        reading: Reading,
+        reading: CorpusFlags,
         device: DeviceOption = "auto",
         threads: ThreadsOption = None,
         as_json: JsonFlag = False,

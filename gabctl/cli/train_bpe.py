@@ -8,11 +8,10 @@ import typer
 
 from gabctl.cli import output
 from gabctl.cli.options import ForceFlag, JsonFlag, QuietFlag, ThreadsOption
-from gabctl.cli.options.corpus import InputsArgument, corpus_flags
+from gabctl.cli.options.corpus import CorpusFlags, InputsArgument, corpus_flags
 from gabctl.cli.shard import IfChangedFlag
 from gabctl.errors import InputError
 from gabctl.files import check_output, write_whole
-lazy from gabctl.data import Reading
 lazy from gabctl.data.corpus.inputs import find_inputs
 lazy from gabctl.data.corpus.piece_counts import Sample, count_pieces, learn_characters
 lazy from gabctl.data.corpus.pipeline import Corpus
@@ -62,7 +61,7 @@ def train_bpe(
         bool, typer.Option("--chat", help="Read conversations, even from records that also have a text field.")
     ] = False,
     *,
-    reading: Reading,
+    reading: CorpusFlags,
     force: ForceFlag = False,
     if_changed: IfChangedFlag = False,
     as_json: JsonFlag = False,

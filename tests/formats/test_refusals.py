@@ -211,7 +211,7 @@ def test_a_disk_that_fills_up_halfway(refused, gabctl, monkeypatch, output, exis
         (MOE, ["out", "--to", "transformers", "--dtype", "q8"], "cannot load gabctl's q8"),
         (FIXTURES / "stored-models/q4.safetensors", ["out", "--to", "transformers"], "cannot load gabctl's q4"),
         (FIXTURES / "tiny-moe-router-last.weights", [*OUTPUTS[2], "--config", MOE / "config.json"], "-v VOCAB"),
-        (MOE, ["out.gguf"], ".safetensors or .weights"),
+        (MOE, ["out.onnx"], "names no format that gabctl writes"),
         (MOE / "logits.npy", [], "not a model file"),
     ],
 )

@@ -1,6 +1,5 @@
 import json
 import math
-import os
 import subprocess
 import sys
 import tracemalloc
@@ -131,10 +130,13 @@ def test_a_mixed_run_is_scored_by_its_shares_at_the_context_that_it_reached(gabc
 
 
 def peak_megabytes(*arguments):
-    with subprocess.Popen(command(*arguments, "--threads", 1), stdout=subprocess.DEVNULL) as process:
-        _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0
-    return usage.ru_maxrss / (1 << 20 if sys.platform == "darwin" else 1 << 10)
+    """A small process stands between, since Linux counts a parent's memory in its child's peak."""
+    parent = (
+        "import resource, subprocess, sys; subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True);"
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
+    peak = subprocess.check_output([sys.executable, "-c", parent, *command(*arguments, "--threads", 1)])
+    return int(peak) / (1 << 20 if sys.platform == "darwin" else 1 << 10)
 
 
 def test_memory_does_not_grow_with_the_text(gabctl, tmp_path, monkeypatch):

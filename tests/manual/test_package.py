@@ -1,5 +1,6 @@
 """The wheel, and what a user meets before any command runs."""
 
+import re
 import shlex
 import subprocess
 import sys
@@ -63,4 +64,4 @@ def test_a_missing_extra_is_installed_by_its_packages_into_this_environment(monk
     words = shlex.split(installing.extra_command("serve"))
     assert words[0] == (sys.executable if has_pip else "uv")
     assert sys.executable in words
-    assert [word.partition(">=")[0] for word in words[-2:]] == ["fastapi", "uvicorn"]
+    assert [re.split("[<>]", word)[0] for word in words[-2:]] == ["fastapi", "uvicorn"]

@@ -11,7 +11,7 @@ import typer
 from gabctl.cli import output
 from gabctl.cli.options import DeviceOption, DtypeOption, ForceFlag, JsonFlag, QuietFlag, ThreadsOption
 from gabctl.cli.options.constraints import constraint_flags
-from gabctl.cli.options.corpus import corpus_flags
+from gabctl.cli.options.corpus import CorpusFlags, corpus_flags
 from gabctl.cli.options.model import choose_model
 from gabctl.errors import InputError
 from gabctl.files import check_output
@@ -23,7 +23,6 @@ lazy from gabctl.cli.evaluate.questions import Quiz, write_examples
 lazy from gabctl.cli.evaluate.report import check_limits, print_results
 lazy from gabctl.cli.evaluate.text import Text
 lazy from gabctl.cli.evaluate.training_data import held_out_by_run
-lazy from gabctl.data import Reading
 lazy from gabctl.runs.folder import Run
 
 EXAMPLES = {
@@ -76,7 +75,7 @@ def evaluate(
     ] = None,
     *,
     constraint: dict[str, Any],
-    reading: Reading,
+    reading: CorpusFlags,
     dtype: DtypeOption = None,
     device: DeviceOption = "auto",
     threads: ThreadsOption = None,

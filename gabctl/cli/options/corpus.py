@@ -25,6 +25,10 @@ VocabularyOption = Annotated[
 ]
 
 
+# Commands name this in their signatures. An alias is not evaluated with them, so `--help` imports no reader.
+type CorpusFlags = Reading
+
+
 def _reading(
     include: Annotated[
         list[str] | None,
@@ -50,7 +54,7 @@ def _reading(
         typer.Option(metavar="THEIRS=OURS", help="Read a role as user, assistant, system or tool. May be repeated."),
     ] = None,
     skip_bad: Annotated[bool, typer.Option("--skip-bad", help="Skip and count records that cannot be read.")] = False,
-) -> Reading:
+) -> CorpusFlags:
     return Reading(
         field=field,
         prompt_fields=tuple(prompt_field or ()),

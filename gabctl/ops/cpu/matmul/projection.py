@@ -12,11 +12,16 @@ from gabctl.ops.cpu.matmul.integer.product import integer_bits, multiply_integer
 from gabctl.ops.cpu.matmul.matrix import Matrix, Trained, as_matrix, as_vector
 from gabctl.ops.cpu.matmul.rows import add_rows, finish, gather
 from gabctl.ops.cpu.matmul.tile import choose_tile
-from gabctl.ops.cpu.runtime.autodiff import decoding
+from gabctl.ops.cpu.runtime.autodiff import decoding, training
 from gabctl.ops.cpu.runtime.buffers import empty, empty_like
 from gabctl.ops.weights import Adapted, Precision
 
 _FEW_ROWS = 3  # up to this many rows for each matrix, packing it for a tile costs more than it saves
+
+
+def precision_for(precision: Precision, tokens: int) -> Precision:
+    """Rounding makes a few tokens no faster to train on. Inference rounds alike however a text is cut into steps."""
+    return "f32" if tokens <= _FEW_ROWS and training() else precision
 
 
 class Operand:
