@@ -9,6 +9,7 @@ from typing import Protocol
 from gabctl import ops
 from gabctl.errors import InputError
 from gabctl.files import check_link, check_output, remove_abandoned
+from gabctl.formats.exports import is_to_be_calibrated
 from gabctl.formats.families import NoConfigError
 from gabctl.formats.memory_maps import same_bits
 from gabctl.formats.model_file import Format, ModelFile, RouterPlace, StoredModel, WriteOptions
@@ -60,7 +61,7 @@ def _is_there(path: Path, stored: StoredModel, options: WriteOptions) -> bool:
         return False
     if there.config != stored.config or there.dtype != (dtype or stored.dtype):
         return False
-    pending = stored.calibration and stored.dtype != "q4"
+    pending = is_to_be_calibrated(stored)
     if not (there.calibration == stored.calibration if pending else _same_tensors(there, stored, options)):
         return False
     if stored.vocabulary and (there.vocabulary and there.vocabulary.to_json()) != stored.vocabulary.to_json():
