@@ -49,8 +49,8 @@ def _cell(text: str) -> str:
 
 
 def _commands(group: Any, prefix: str) -> Iterator[tuple[str, Any]]:
-    for name, command in group.commands.items():
-        if hasattr(command, "commands"):
+    for name in group.list_commands(None):
+        if hasattr(command := group.commands[name], "commands"):
             yield from _commands(command, f"{prefix}{name} ")
         elif not command.hidden:
             yield f"{prefix}{name}", command

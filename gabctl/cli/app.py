@@ -11,32 +11,45 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperGroup
 
 from gabctl import __version__
 from gabctl.cli import output
 from gabctl.cli.gpu_errors import gpu_failure
 from gabctl.errors import GabError, explained, out_of_memory
 
-# A command's module in gabctl.cli, and its function (or its Typer, for a command with subcommands) there.
-COMMANDS = {
-    "demo": "demo:demo",
-    "train-bpe": "train_bpe:train_bpe",
-    "encode": "encode:encode",
-    "decode": "decode:decode",
-    "shard": "shard:shard",
-    "pretrain": "train:pretrain",
-    "finetune": "train:finetune",
-    "eval": "evaluate.command:evaluate",
-    "convert": "convert:convert",
-    "chat": "chat.command:chat",
-    "generate": "generate:generate",
-    "serve": "serve:serve",
-    "inspect": "inspect:inspect",
-    "plot": "plot.command:plot",
-    "recipe": "recipe.command:recipe",
-    "doctor": "doctor:doctor",
+# By job: a command's module in gabctl.cli, and its function (or its Typer, for a command with subcommands) there.
+_JOBS = {
+    "Start": {
+        "demo": "demo:demo",
+        "doctor": "doctor:doctor",
+    },
+    "Prepare text": {
+        "train-bpe": "train_bpe:train_bpe",
+        "encode": "encode:encode",
+        "decode": "decode:decode",
+        "shard": "shard:shard",
+    },
+    "Train": {
+        "recipe": "recipe.command:recipe",
+        "pretrain": "train:pretrain",
+        "finetune": "train:finetune",
+    },
+    "Measure": {
+        "eval": "evaluate.command:evaluate",
+        "inspect": "inspect:inspect",
+        "plot": "plot.command:plot",
+    },
+    "Change a model": {
+        "convert": "convert:convert",
+    },
+    "Use a model": {
+        "chat": "chat.command:chat",
+        "generate": "generate:generate",
+        "serve": "serve:serve",
+    },
 }
+COMMANDS = {name: place for commands in _JOBS.values() for name, place in commands.items()}
 # What a word too many most likely means.
 _STRAY_WORD_ADVICE = {
     "chat": "Name a model with -m.",
@@ -57,6 +70,19 @@ class _Advising(TyperCommand):
         if ctx.args:
             ctx.fail(f"{ctx.args[0]!r} is an argument too many. {_STRAY_WORD_ADVICE[ctx.info_name]}")
         return super().invoke(ctx)
+
+
+class _ByJob(TyperGroup):
+    """The program's help, with a section for each job."""
+
+    def list_commands(self, ctx: Any) -> list[str]:
+        return [name for name in COMMANDS if name in self.commands]
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        width = max(map(len, COMMANDS))
+        for job, names in _JOBS.items():
+            with formatter.section(job):
+                formatter.write_dl([(name.ljust(width), self.commands[name].get_short_help_str(100)) for name in names])
 
 
 def _print_version(wanted: bool) -> None:
@@ -80,6 +106,7 @@ def _epilog(example: str) -> str:
 def build(only: str | None = None) -> typer.Typer:
     """The program. A run loads `only` its own command, which keeps start-up short."""
     app = typer.Typer(
+        cls=_ByJob,
         no_args_is_help=True,
         rich_markup_mode=None,  # Rich's help pages take longer to import than the rest of start-up
         pretty_exceptions_enable=False,

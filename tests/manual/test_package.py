@@ -65,3 +65,9 @@ def test_a_missing_extra_is_installed_by_its_packages_into_this_environment(monk
     assert words[0] == (sys.executable if has_pip else "uv")
     assert sys.executable in words
     assert [re.split("[<>]", word)[0] for word in words[-2:]] == ["fastapi", "uvicorn"]
+
+
+def test_help_lists_each_command_once_under_its_job(gabctl):
+    text = gabctl("--help").text.partition("Example:")[0]
+    assert re.findall(r"^  ([a-z-]+)  +[A-Z]", text.partition("Start:")[2], re.MULTILINE) == list(COMMANDS)
+    assert "  pretrain " in text.partition("\nTrain:\n")[2].partition("\n\n")[0]
