@@ -1,6 +1,7 @@
 """A run's `metrics.jsonl`: a line for each step."""
 
 import json
+import math
 import mmap
 from collections.abc import Iterator
 from contextlib import suppress
@@ -16,6 +17,20 @@ def _parse(line: bytes) -> Metrics | None:
         if isinstance(metrics, dict) and isinstance(metrics.get("step"), int):
             return metrics
     return None
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < math.inf
+
+
+def figures(metrics: Metrics) -> dict[str, float]:
+    """A line's finite numbers by name. The experts' load becomes that of the busiest and the idlest, over an even one."""
+    named = {name: value for name, value in metrics.items() if name not in ("step", "model_step")}
+    if isinstance(by_folder := metrics.get("val_losses"), dict):
+        named |= {f"val_losses/{folder}": loss for folder, loss in by_folder.items()}
+    if isinstance(load := metrics.get("expert_load"), list) and load and all(map(_is_number, load)):
+        named |= {"busiest_expert": max(load) * len(load), "idlest_expert": min(load) * len(load)}
+    return {name: value for name, value in named.items() if _is_number(value)}
 
 
 class MetricsLog:
