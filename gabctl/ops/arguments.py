@@ -1,5 +1,6 @@
 """What the operations take and give, besides activations and single weights."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -129,10 +130,13 @@ class Dropout:
 
 @dataclass(frozen=True)
 class Routing:
-    """How a mixture routes while it is trained."""
+    """How a mixture routes while it is trained or observed."""
 
     capacity_factor: float  # 0 drops nothing
     real: mx.array | None = None  # bool [tokens]: False for padding, which reaches no expert
+    # Each mixture calls it with its chosen experts, their shares and the L2 norms of their outputs. All three are
+    # [tokens, choices], with the likeliest expert first. It is for passes without gradients, padding or drops.
+    observe: Callable[[np.ndarray, np.ndarray, np.ndarray], None] | None = None
 
 
 def expert_capacity[Count: (int, mx.array)](capacity_factor: float, assignments: Count, experts: int) -> Count:

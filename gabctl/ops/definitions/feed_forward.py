@@ -9,7 +9,7 @@ from gabctl.ops.arguments import Dropout, FeedForwardWeights, Routing, RoutingSt
 from gabctl.ops.backend import operation
 from gabctl.ops.definitions.dropout import drop
 from gabctl.ops.definitions.linear import as_array, compute_dtype, project
-from gabctl.ops.weights import Precision, Weight, shape_of
+from gabctl.ops.weights import Precision, Weight, shape_of, view
 
 _SORT_FROM = 64  # with fewer assignments than this, sorting them by expert costs more than it saves
 _PAD_UP_TO = 2.0  # the largest capacity factor at which padding each expert's rows beats sorting them
@@ -145,4 +145,7 @@ def mixture(
     else:
         outputs = _expert(x[:, None], weights, routes.experts, False)
     outputs = outputs.reshape(choices, *x.shape)
+    if routing and routing.observe:
+        norms = mx.linalg.norm(outputs.astype(mx.float32), axis=-1)
+        routing.observe(view(routes.experts.T), view(routes.shares.T), view(norms.T))
     return residual + (outputs * routes.shares[..., None]).sum(axis=0), routes.stats
