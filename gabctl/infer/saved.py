@@ -9,22 +9,18 @@ from gabctl.errors import InputError, check_version
 from gabctl.files import write_whole
 from gabctl.infer.conversation import Conversation
 from gabctl.tokenizer import Vocabulary
-from gabctl.tokenizer.messages import Message, write_trace
+from gabctl.tokenizer.messages import Message, Traced, write_trace
 
 VERSION = 1
 
 
-class _Message(msgspec.Struct):
+class _Message(Traced):
     role: Literal["system", "user", "assistant"]
     content: str
-    reasoning_content: str | None = None
-    reasoning: str | None = None
-    thinking: str | None = None
     weight: float | None = None
 
     def to_message(self) -> Message:
-        thinking = self.reasoning_content or self.reasoning or self.thinking or None
-        return Message(self.role, self.content, thinking if self.role == "assistant" else None, self.weight != 0)
+        return Message(self.role, self.content, self.trace if self.role == "assistant" else None, self.weight != 0)
 
 
 class _Header(msgspec.Struct):

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from gabctl.serve.refusals import Refusal, refuse_if
 from gabctl.tokenizer import Message, ToolCall
 from gabctl.tokenizer.calls import json_list
+from gabctl.tokenizer.messages import Traced
 
 
 class _ContentPart(Struct):
@@ -36,12 +37,9 @@ class _Call(Struct):
         return ToolCall(name, parsed, self.id)
 
 
-class RequestMessage(Struct):
+class RequestMessage(Traced):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | list[_ContentPart] | None = None
-    reasoning_content: str | None = None
-    reasoning: str | None = None
-    thinking: str | None = None
     tool_calls: list[_Call] | None = None
     tool_call_id: str | None = None
     name: str | None = None
@@ -57,8 +55,7 @@ class RequestMessage(Struct):
             content = "".join(part.text for part in content)
         message = Message("system" if self.role == "developer" else self.role, content or "")
         if self.role == "assistant":
-            thinking = self.reasoning_content or self.reasoning or self.thinking or None
-            return replace(message, thinking=thinking, tool_calls=[call.to_call() for call in self.tool_calls or ()])
+            return replace(message, thinking=self.trace, tool_calls=[call.to_call() for call in self.tool_calls or ()])
         return replace(message, tool_call_id=self.tool_call_id, name=self.name) if self.role == "tool" else message
 
 

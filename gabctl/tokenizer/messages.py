@@ -41,6 +41,21 @@ class Chat(msgspec.Struct, frozen=True, gc=False):
     date: datetime.date = FIXED_DATE
 
 
+class Traced(msgspec.Struct, kw_only=True):
+    """The fields in which other programs send or save a reply's trace."""
+
+    reasoning_content: str | None = None
+    thinking: str | None = None
+    reasoning: str | None = None
+
+    @property
+    def trace(self) -> str | None:
+        return next(filter(None, (getattr(self, name) for name in TRACES)), None)
+
+
+TRACES = Traced.__struct_fields__
+
+
 def read_trace(message: Message) -> Message:
     """Move a trace that opens a reply's content to `thinking`.
 
