@@ -4,8 +4,8 @@ An engine belongs to the thread that loaded its model.
 """
 
 import time
-from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections import defaultdict, deque
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -41,6 +41,7 @@ class Engine:
         self._waiting: deque[Reply] = deque()
         self._running: dict[Reply, Slot] = {}
         self._drafters: dict[Reply, Drafter] = {}
+        self._twins: dict[Reply, Sequence[Reply]] = {}  # those that have the same tokens as this one so far
         self._ahead: _Pass | None = None
         self._lazy = not ops.kernels_run()
         self._planner = Planner(timed=not self._lazy, mixture=bool(transformer.config.experts))
@@ -49,7 +50,10 @@ class Engine:
     def busy(self) -> bool:
         return bool(self._running or self._waiting)
 
-    def start(self, reply: Reply) -> None:
+    def start(self, reply: Reply, *twins: Reply) -> None:
+        """`twins` have its prompt, and cannot be cancelled. Each is computed only once it draws another token."""
+        if twins:
+            self._twins[reply] = twins
         self._waiting.append(reply)
 
     def cancel(self, reply: Reply) -> None:
@@ -65,7 +69,7 @@ class Engine:
     def step(self) -> None:
         """Give each running reply its next token or several, or read on in its prompt. The engine must be `busy`."""
         (logits, rows, drafts), self._ahead = self._ahead or self._feed(), None
-        rows = {reply: row for reply, row in rows.items() if not reply.finish}
+        rows = first_rows = {reply: row for reply, row in rows.items() if not reply.finish}
         guesses = {reply: iter(draft) for reply, draft in drafts.items()}
         # A token is drawn just as it would be without a draft. If the draft has it too, the next row is good.
         while rows:
@@ -81,6 +85,8 @@ class Engine:
                     reply.accepted += 1
                     confirmed[reply] = row + 1
             rows = confirmed
+        if shared := {reply: row for reply, row in first_rows.items() if reply in self._twins}:
+            self._step_twins(logits, shared)
         if not self._ahead:
             for slot in self._running.values():
                 slot.rewind()
@@ -120,13 +126,13 @@ class Engine:
     def _admit(self) -> None:
         while self._waiting and self._slots.free:
             reply = self._waiting[0]
-            prompt = np.array(reply.prompt, np.int32)
+            prompt = np.array([*reply.prompt, *reply.tokens], np.int32)  # a twin that has parted has tokens
             if not reply.score_prompt and self._slots.worth_waiting(prompt, reply.owner):
                 return
             slot = self._slots.take(prompt, reply.owner, 0 if reply.score_prompt else len(prompt) - 1)
             reply.cached = slot.cache.length
             self._running[self._waiting.popleft()] = slot
-            if reply.settings.speculate:
+            if reply.settings.speculate and reply not in self._twins:
                 self._drafters[reply] = Drafter()
 
     def _release(self, reply: Reply) -> None:
@@ -195,12 +201,28 @@ class Engine:
         return mx.array(rows[ends - 1])
 
     def _draw(self, logits: mx.array, rows: dict[Reply, int]) -> mx.array:
-        if len(rows) < len(logits):
+        if list(rows.values()) != list(range(len(logits))):
             logits = ops.embed(logits, mx.array(list(rows.values()), mx.int32))
         ids = ops.sample(logits, self.vocabulary.size, [reply.draw() for reply in rows])
         if self._lazy:
             mx.async_eval(ids)
         return ids
+
+    def _step_twins(self, logits: mx.array, rows: dict[Reply, int]) -> None:
+        """Twins draw from the row of their reply. Those that part from it are next to get a slot, and its cache."""
+        twins = {twin: row for reply, row in rows.items() for twin in self._twins[reply]}
+        for (twin, row), drawn in zip(twins.items(), ops.view(self._draw(logits, twins)).tolist(), strict=True):
+            self._accept(twin, drawn, logits, row)
+        for reply in rows:
+            by_token = defaultdict(list)
+            for member in reply, *self._twins.pop(reply):
+                if not member.finish:
+                    by_token[member.tokens[-1]].append(member)
+            for first, *others in by_token.values():
+                if others:
+                    self._twins[first] = others
+                if first is not reply:
+                    self._waiting.appendleft(first)
 
     def _is_steady(self, rows: dict[Reply, int]) -> bool:
         """Whether these replies take a plain step next, as far as can be told before their tokens are read."""
@@ -219,6 +241,8 @@ class Engine:
             own = ops.view(logits)[row : row + 1]
             reply.token_logprobs += logprobs_of(own, [token], reply.logprobs, self.vocabulary.size)
         reply.accept(token)
+        if reply not in self._running:  # a twin
+            return token
         if reply.finish:
             self._release(reply)
         else:

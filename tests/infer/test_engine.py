@@ -59,6 +59,24 @@ def test_samples_of_one_prompt_read_it_once(model):
     assert [reply.tokens for reply in replies] == [models.uncached(model, prompts(50)[0], 8)] * 3
 
 
+@pytest.mark.parametrize("slots", [2, 12])
+def test_twins_draw_what_they_would_alone_and_what_they_share_is_computed_once(model, slots, monkeypatch):
+    settings, asked = Settings(seed=1, top_k=2, max_tokens=6, speculate=False), prompts(30, 5)
+    alone = [[finish(engine_for(model), p, settings, variant=n).tokens for n in range(6)] for p in asked]
+    groups = [[Reply(model.vocabulary, p, settings, variant=n) for n in range(6)] for p in asked]
+    engine, fed, extend = engine_for(model, slots), [], model.transformer.extend
+    monkeypatch.setattr(model.transformer, "extend", lambda *a, **k: fed.append(a[1].size) or extend(*a, **k))
+    for group in groups:
+        engine.start(*group)
+        fed.clear()
+        while engine.busy:
+            engine.step()
+        if group is groups[0] and slots > len(group):
+            assert sum(fed) == 30 + len({tuple(tokens[:n]) for tokens in alone[0] for n in range(1, 6)}) < 30 + 6 * 5
+    assert [[reply.tokens for reply in group] for group in groups] == alone
+    assert len(set(map(tuple, alone[0]))) > 2
+
+
 def test_two_conversations_keep_their_caches_though_they_start_alike(model):
     engine, (system, first, second, more) = engine_for(model, 2), prompts(40, 10, 10, 5)
     finish(engine, system + first)

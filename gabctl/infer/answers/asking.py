@@ -9,7 +9,7 @@ from gabctl.infer.engine import Engine
 from gabctl.infer.one_shot import checked, last_question, reply_to
 from gabctl.infer.reply import Reply
 from gabctl.infer.settings import Settings
-from gabctl.tokenizer import Chat, Message, read_trace
+from gabctl.tokenizer import Chat, ChatTemplate, Message, read_trace
 
 
 class Question(NamedTuple):
@@ -35,6 +35,18 @@ class Answer(NamedTuple):
     cut_off: bool = False
 
 
+def usual_thinking(template: ChatTemplate, expected: Message | None) -> bool | None:
+    """A model is asked to think where the expected reply has a trace.
+
+    Elsewhere it may still open a trace itself, unless its template has a way to ask for none.
+    """
+    if not template.trace:
+        return None
+    if expected and (expected.thinking or "").strip():
+        return True
+    return False if template.spells_traces else None
+
+
 def answer_all(
     engine: Engine,
     questions: Sequence[Question],
@@ -43,10 +55,7 @@ def answer_all(
     think: bool | None = None,
     advance: Callable[[float], None] = lambda questions: None,
 ) -> list[Answer]:
-    """Unless `think` decides for all, a model is asked to think where the expected reply has a trace."""
-    template = engine.vocabulary.template
-    # Elsewhere it may still open a trace itself, unless its template has a way to ask for none.
-    traced, untraced = (True, False if template.spells_traces else None) if template.trace else (None, None)
+    """`think` decides for all questions, in place of `usual_thinking`."""
     answers = [Answer(question.text, question.expected.content.strip(), None) for question in questions]
     asked: dict[Reply, int] = {}
 
@@ -54,7 +63,7 @@ def answer_all(
         # In this order, questions that start alike follow each other, and what they share is read once.
         for index in sorted(range(len(questions)), key=lambda i: [m.content for m in questions[i].chat.messages]):
             chat, expected = questions[index]
-            usual = traced if (expected.thinking or "").strip() else untraced
+            usual = usual_thinking(engine.vocabulary.template, expected)
             with suppress(TooLongError):
                 asked[reply := reply_to(engine, chat, settings, think=usual if think is None else think)] = index
                 yield reply
