@@ -10,12 +10,14 @@ from gabctl.cli.options import JsonFlag, QuietFlag
 from gabctl.cli.options.model import choose_model
 from gabctl.errors import InputError
 from gabctl.runs.folder import Run
+from gabctl.runs.metrics import figures
 lazy from gabctl import data, formats
 lazy from gabctl.data import describe_vocabulary
 lazy from gabctl.formats import MODEL_SUFFIXES
 lazy from gabctl.tokenizer import read_vocabulary
 
 EXAMPLES = {"inspect": "gabctl inspect gab1b.weights\ngabctl inspect data/chat --json"}
+_RECENT = "reward", "gradient_norm", "dropped"  # shown as means over a run's last steps
 
 
 def _model_lines(model: dict[str, Any]) -> dict[str, Any]:
@@ -54,22 +56,30 @@ def _model_lines(model: dict[str, Any]) -> dict[str, Any]:
 def _inspect_run(run: Run, as_json: bool) -> None:
     path = run.model_file()
     model = formats.describe_model(formats.open_model_file(path)) if path else {}
-    latest = run.metrics.latest()
+    latest, finished = run.metrics.latest(), path == run.model
+    measured = run.final_metrics() if finished else next(reversed(run.metrics.evaluations()), {})
     state = {
         "kind": "run",
         "path": str(run.folder),
-        "finished": path == run.model,
+        "finished": finished,
         **{name: latest.get(name) for name in ("step", "tokens", "loss")},
-        "val_loss": model.get("val_loss") or latest.get("val_loss"),
+        "val_loss": None,
+        **{name: value for name, value in figures(measured).items() if name.startswith("val_")},
+        **{name: run.metrics.recent(name) for name in _RECENT},
         "checkpoints": len(run.checkpoints()),
     }
-    data = [str(shards) for shards in run.data()]
+    has_shards = not run.setting("data", "files") or run.identity().shards
+    data = [str(path) for path in (run.data() if has_shards else run.setting("data", "files"))]
+    warnings = run.metrics.warnings()
     if as_json:
-        output.print_json(model | state | {"data": data, "model": model.get("path")})
+        output.print_json(model | state | {"data": data, "model": model.get("path"), "warnings": warnings})
     else:
         lines = _model_lines(model) if model else {"model": "none saved yet"}
         shown = state | {"finished": "yes" if state["finished"] else "no", "data": ", ".join(data)}
+        shown["dropped"] = None if state["dropped"] is None else f"{state['dropped']:.1%} of the assignments"
         output.show(shown | {name: line for name, line in lines.items() if name not in shown}, as_json)
+        for text in warnings.values():
+            output.warn(text)
 
 
 def _inspect_vocabulary(path: Path, as_json: bool) -> None:

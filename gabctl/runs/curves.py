@@ -2,7 +2,6 @@
 
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,7 +9,7 @@ import numpy as np
 
 from gabctl.errors import InputError
 from gabctl.runs.folder import Run
-from gabctl.runs.metrics import Metrics
+from gabctl.runs.metrics import figures
 
 
 class Curve(NamedTuple):
@@ -24,25 +23,16 @@ class Curve(NamedTuple):
         return Curve(np.add.reduceat(self.x, starts) / counts, np.add.reduceat(self.y, starts) / counts)
 
 
-def _figures(metrics: Metrics) -> Iterator[tuple[str, object]]:
-    for name in "loss", "val_loss", "tokens_per_second":
-        yield name, metrics.get(name)
-    load = metrics.get("expert_load")
-    if isinstance(load, list) and load and all(isinstance(share, int | float) for share in load):
-        yield "busiest_expert", max(load) * len(load)
-        yield "idlest_expert", min(load) * len(load)
-
-
 def read_curves(folder: Path, against: str) -> dict[str, Curve]:
-    """Losses, speed, and the busiest and idlest experts' load over an even one; `against` tokens, step or seconds."""
+    """A curve for each of the run's `figures`, `against` tokens, step or seconds."""
     run = Run(folder.parent if folder.name == "metrics.jsonl" else folder)
     if not run.metrics.path.is_file():
         raise InputError(f"{folder} has no metrics.jsonl, so it is not a run. Runs are under runs/ by default.")
     points: dict[str, array[float]] = defaultdict(lambda: array("d"))
     for metrics in run.metrics:
         x = metrics.get(against, 0 if metrics["step"] == 0 else None)
-        for name, y in _figures(metrics):
-            if isinstance(x, int | float) and isinstance(y, int | float):
+        for name, y in figures(metrics).items():
+            if isinstance(x, int | float) and name not in ("tokens", "seconds"):
                 points[name].extend((x, y))
     if not points:
         raise InputError(f"{run.metrics.path} holds no steps yet.")

@@ -5,10 +5,13 @@ import math
 import mmap
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 type Metrics = dict[str, Any]
+
+_RECENT_STEPS = 20
 
 
 def _parse(line: bytes) -> Metrics | None:
@@ -26,6 +29,8 @@ def _is_number(value: object) -> bool:
 def figures(metrics: Metrics) -> dict[str, float]:
     """A line's finite numbers by name. The experts' load becomes that of the busiest and the idlest, over an even one."""
     named = {name: value for name, value in metrics.items() if name not in ("step", "model_step")}
+    if "reward" in metrics:  # a policy gradient's loss measures nothing
+        named.pop("loss", None)
     if isinstance(by_folder := metrics.get("val_losses"), dict):
         named |= {f"val_losses/{folder}": loss for folder, loss in by_folder.items()}
     if isinstance(load := metrics.get("expert_load"), list) and load and all(map(_is_number, load)):
@@ -62,13 +67,27 @@ class MetricsLog:
     def latest(self) -> Metrics:
         return next((metrics for _, metrics in self._backwards()), {})
 
-    def evaluations(self) -> list[Metrics]:
-        """The lines that have a finite held-out loss."""
+    def _holding(self, text: bytes) -> list[Metrics]:
         if not self.size:
             return []
         with self.path.open("rb") as file:
-            lines = [_parse(line) for line in file if b'"val_loss"' in line]
-        return [metrics for metrics in lines if metrics and isinstance(metrics.get("val_loss"), float)]
+            return [metrics for line in file if text in line and (metrics := _parse(line))]
+
+    def evaluations(self) -> list[Metrics]:
+        """The lines that have a finite held-out loss or reward."""
+        lines = self._holding(b'"val_')
+        return [metrics for metrics in lines if isinstance(metrics.get("val_loss", metrics.get("val_reward")), float)]
+
+    def warnings(self) -> dict[str, str]:
+        """What the run has said about its health, by the name of the fault."""
+        lines = (metrics for metrics in self._holding(b'"warnings"') if isinstance(metrics.get("warnings"), dict))
+        return {name: f"step {line['step']:,}: {text}" for line in lines for name, text in line["warnings"].items()}
+
+    def recent(self, name: str) -> float | None:
+        """A figure's mean over the last few steps."""
+        lines = (metrics for _, metrics in islice(self._backwards(), _RECENT_STEPS))
+        values = [metrics[name] for metrics in lines if _is_number(metrics.get(name))]
+        return sum(values) / len(values) if values else None
 
     def end_before(self, step: int) -> int:
         """The offset at which the lines before this step end."""

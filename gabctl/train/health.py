@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from gabctl.infer.estimates import Ratio
-from gabctl.runs.metrics import Metrics
+from gabctl.runs.metrics import Metrics, figures
 from gabctl.train.recipe import Recipe
 
 type Load = list[list[float]]  # each block's shares of its assignments, by expert
@@ -91,7 +91,7 @@ class Health(msgspec.Struct):
             line["block_load"] = load.round(4).tolist()
         if stretch.steps < _FEWEST_STEPS:
             return
-        if "reward" not in line:  # a policy gradient's loss measures nothing
+        if "loss" in figures(line):
             yield from self._diverged(stretch.loss / stretch.steps, recipe)
         if load.size and self.step >= min(max(recipe.train.steps // 4, 100), 2000):  # routers take a while to settle
             yield from self._dead(load, recipe)

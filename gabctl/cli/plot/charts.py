@@ -18,9 +18,16 @@ POINTS = 400
 _PANELS = {
     "Training loss": ("loss",),
     "Held-out loss": ("val_loss",),
+    "Reward": ("reward",),
+    "Held-out reward": ("val_reward",),
+    "Tokens in a reply": ("reply_tokens",),
+    "Share of groups with equal rewards": ("no_signal",),
+    "Gradient norm": ("gradient_norm",),
     "Tokens a second": ("tokens_per_second",),
+    "Share of assignments dropped": ("dropped",),
     "Busiest and idlest expert (1 is even)": ("busiest_expert", "idlest_expert"),
 }
+_HEADLINES = {"loss": "loss", "val_loss": "held-out", "reward": "reward", "val_reward": "held-out"}
 _MARKS = "*o+x#@%&"
 _COLOURS = "cyan", "yellow", "magenta", "green", "red", "blue"
 _TEXT_ROWS, _LABEL_WIDTH = 9, 9
@@ -29,7 +36,7 @@ _TEXT_ROWS, _LABEL_WIDTH = 9, 9
 def _panels(runs: Runs, points: int) -> Iterator[tuple[str, Lines]]:
     for title, names in _PANELS.items():
         lines = [(n, run[name].thinned(points)) for n, run in enumerate(runs.values()) for name in names if name in run]
-        if lines:
+        if any(curve.y.any() for _, curve in lines):
             yield title, lines
 
 
@@ -81,9 +88,7 @@ def draw_text(runs: Runs, against: str) -> None:
     console = output.console()
     columns = min(max(console.width - _LABEL_WIDTH - 3, 20), 100)
     for number, (name, run) in enumerate(runs.items()):
-        latest = (
-            f"{label} {run[key].y[-1]:.4f}" for key, label in (("loss", "loss"), ("val_loss", "held-out")) if key in run
-        )
+        latest = (f"{label} {run[key].y[-1]:.4f}" for key, label in _HEADLINES.items() if key in run)
         console.print(Text.assemble(mark(number), f" {name}: {', '.join(latest)}"))
     right = max(curve.x.max() for run in runs.values() for curve in run.values())
     for title, lines in _panels(runs, columns):

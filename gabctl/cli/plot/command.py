@@ -28,7 +28,7 @@ def plot(
     as_json: JsonFlag = False,
     quiet: QuietFlag = False,
 ) -> None:
-    """Compare runs' loss, speed and expert load. Without -o, draw them in the terminal."""
+    """Compare runs' losses, gradients, speed and routing. Without -o, draw them in the terminal."""
     kind = picture.suffix[1:].lower() if picture else ""
     if picture:
         if kind not in _PICTURES:
