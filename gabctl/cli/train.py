@@ -1,21 +1,22 @@
-"""`gabctl pretrain` and `gabctl finetune`, which share one loop and their flags."""
+"""The training commands, which share one loop and most of their flags."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
 from gabctl.cli import output
 from gabctl.cli.options import DeviceOption, JsonFlag, QuietFlag, ThreadsOption
 from gabctl.cli.options.corpus import CorpusFlags, corpus_flags
+from gabctl.cli.options.groups import Command, flag_group
 from gabctl.errors import InputError
 lazy from gabctl import checkup, ops
 lazy from gabctl.cli.options.model import choose_model
 lazy from gabctl.data import Reading
 lazy from gabctl.model import count_parameters
-lazy from gabctl.runs.folder import Run, default_folder
+lazy from gabctl.runs.folder import Kind, Run, default_folder
 lazy from gabctl.train import budget
 lazy from gabctl.train.fit_to_memory import Workers
 lazy from gabctl.train.job import Request, resolve
@@ -67,19 +68,29 @@ RestartIfChangedFlag = Annotated[
     typer.Option("--restart-if-changed", help="As --restart, but only if the recipe, data or starting model differ."),
 ]
 ExtendFlag = Annotated[bool, typer.Option("--extend", help="Let the run go on to a larger length.")]
+TensorBoardFlag = Annotated[bool, typer.Option("--tensorboard", help="Also log to RUN/tensorboard.")]
 WorkersOption = Annotated[
     int, typer.Option("--workers", min=1, max=64, help="Data-parallel processes on this machine.")
 ]
 
 
-def _flags_as_changes(start: str | None, data: list[str], reading: Reading) -> list[str]:
+class OwnFlags(NamedTuple):
+    """What the flags that only one command has amount to."""
+
+    keys: Mapping[str, Any] = {}  # of the recipe, as `--set` names them; an empty one is not given
+    options: Mapping[str, str] = {}  # by flag name: what no recipe may give
+
+
+def flags_as_changes(
+    start: str | None, data: list[str], reading: Reading, own_keys: Mapping[str, Any] = frozendict()
+) -> list[str]:
     """As `--set` takes them, so that the run's recipe records them."""
     if "" in data:
         raise InputError("the data's name is empty. Name shards or files, or leave --data out.")
     keys: dict[str, Any] = {"data.path": data[0]} if len(data) == 1 else {"data.files": data}
     keys |= {f"data.{key}": getattr(reading, key) for key in READING_KEYS}
     keys["train.from"] = None if start is None else str(choose_model(start))
-    return [f"{key}={toml_value(value)}" for key, value in keys.items() if value]
+    return [f"{key}={toml_value(value)}" for key, value in (keys | dict(own_keys)).items() if value]
 
 
 def _show_plan(request: Request, folder: Path, workers: int, as_json: bool) -> None:
@@ -93,6 +104,7 @@ def _show_plan(request: Request, folder: Path, workers: int, as_json: bool) -> N
         "tokens": sum(stage.tokens for stage in job.stages),
         "tokens_per_step": settings.tokens_per_step,
         "micro_tokens": settings.micro_tokens,
+        **job.method.describe(job.recipe),
     }
     warmup, final = warmup_steps(optimizer, settings.steps), learning_rate(optimizer, settings.steps, settings.steps)
     if as_json:
@@ -120,24 +132,26 @@ def _show_plan(request: Request, folder: Path, workers: int, as_json: bool) -> N
             output.warn(shortfall)
 
 
-def _train(session: Session) -> Outcome:
+def train_with_progress(session: Session) -> Outcome:
     if not session.leads:
         return session.train(lambda metrics: None)
-    job, held_out = session.job, ""
-    done, total = (job.recipe.train.tokens_per_step * step for step in (session.first_step, session.last_step))
-    with output.progress("Training", total, "tokens", done=done) as advance:
+    method, latest = session.job.method, dict[str, float]()
+    size, unit = (session.job.recipe.train.tokens_per_step, "tokens") if method.even_steps else (1, "steps")
+    names = {name: name.replace("val_loss", "held-out").replace("val_", "held-out ") for name in method.shown}
+    with output.progress("Training", size * session.last_step, unit, done=size * session.first_step) as advance:
 
         def show_step(metrics: dict[str, Any]) -> None:
-            nonlocal held_out
-            held_out = f", held-out {metrics['val_loss']:.3f}" if "val_loss" in metrics else held_out
-            memory = output.scaled(metrics["memory"], "B")
-            note = f"step {metrics['step']:,}, loss {metrics['loss']:.3f}{held_out}, {memory}"
-            advance(job.recipe.train.tokens_per_step, note)
+            latest.update({name: metrics[name] for name in names if metrics.get(name) is not None})
+            figures = "".join(f", {names[name]} {latest[name]:.3f}" for name in names if name in latest)
+            advance(size, f"step {metrics['step']:,}{figures}, {output.scaled(metrics['memory'], 'B')}")
 
         return session.train(show_step)
 
 
-def _command(kind: Literal["pretrain", "finetune"], summary: str) -> Callable[..., None]:
+def training_command(kind: Kind, summary: str, flags: Callable[..., OwnFlags], default_recipe: str = "auto") -> Command:
+    """The parameters of `flags` are the command's own flags."""
+
+    @flag_group("own", flags)
     @corpus_flags
     def command(
         recipe: RecipeArgument = None,
@@ -151,7 +165,9 @@ def _command(kind: Literal["pretrain", "finetune"], summary: str) -> Callable[..
         restart_if_changed: RestartIfChangedFlag = False,
         extend: ExtendFlag = False,
         workers: WorkersOption = 1,
+        tensorboard: TensorBoardFlag = False,
         *,
+        own: OwnFlags,
         reading: CorpusFlags,
         device: DeviceOption = "auto",
         threads: ThreadsOption = None,
@@ -163,24 +179,26 @@ def _command(kind: Literal["pretrain", "finetune"], summary: str) -> Callable[..
         ops.use_device(device)
         if device == "auto" and (advice := checkup.gpu_advice()):
             output.warn(advice)
-        changes = [*(changes or []), *_flags_as_changes(start, data or [], reading)]
+        keys = {**own.keys, "train.tensorboard": tensorboard}
+        changes = [*(changes or []), *flags_as_changes(start, data or [], reading, keys)]
         if recipe is None and start is None and kind == "pretrain":
             raise InputError("name a recipe, as in `gabctl pretrain mini`, or a model to go on from with --from.")
         folder = folder or default_folder(recipe or kind)
-        recipe = "auto" if recipe is None else recipe
-        request = Request(kind, recipe, changes)
+        recipe = default_recipe if recipe is None else recipe
+        request = Request(kind, recipe, changes, own.options)
         if dry_run:
             _show_plan(request, folder, workers, as_json)
             return
 
-        arguments = [kind, *(f"--set={change}" for change in changes), f"--device={device}", "--quiet", "--", recipe]
+        arguments = [kind, *(f"--set={change}" for change in changes), f"--device={device}", "--quiet"]
+        arguments += [*(f"--{flag}={value}" for flag, value in own.options.items()), "--", recipe]
         sitting = Sitting(folder, restart, extend, stop_after, workers, arguments, restart_if_changed, output.progress)
         with open_session(request, sitting) as session:
-            outcome, leads, steps = _train(session), session.leads, session.job.recipe.train.steps
+            outcome, leads, steps = train_with_progress(session), session.leads, session.job.recipe.train.steps
         if leads:
-            result = {
-                key: getattr(outcome, key) for key in ("step", "model_step", "steps_run", "tokens", "loss", "val_loss")
-            }
+            result = {key: getattr(outcome, key) for key in ("step", "model_step", "steps_run", "tokens")}
+            latest = {**outcome.metrics, "val_loss": outcome.val_loss}
+            result |= {name: latest.get(name) for name in session.job.method.shown}
             output.show(result | {"run": str(folder)} | ({"finished": outcome.finished} if as_json else {}), as_json)
             if not outcome.finished:
                 output.say(f"Stopped after step {outcome.step:,} of {steps:,}. Run the same command to resume.")
@@ -191,5 +209,9 @@ def _command(kind: Literal["pretrain", "finetune"], summary: str) -> Callable[..
     return command
 
 
-pretrain = _command("pretrain", "Train a model on text. The same command resumes a stopped run.")
-finetune = _command("finetune", "Train a model on conversations, scoring only the assistant's replies.")
+pretrain = training_command(
+    "pretrain", "Train a model on text. The same command resumes a stopped run.", lambda: OwnFlags()
+)
+finetune = training_command(
+    "finetune", "Train a model on conversations, scoring only the assistant's replies.", lambda: OwnFlags()
+)

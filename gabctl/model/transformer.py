@@ -51,6 +51,12 @@ class Pass:
     def dropout_at(self, site: int) -> ops.Dropout | None:
         return self.dropout and self.dropout.at(site)
 
+    def routing_stats(self) -> ops.RoutingStats | None:
+        if not self.stats:
+            return None
+        balance, z, load = (mx.stack(list(per_block)) for per_block in zip(*self.stats, strict=True))
+        return ops.RoutingStats(balance.mean(), z.mean(), load)
+
 
 class Norm:
     def __init__(self, config: ModelConfig, weights: Weights, name: str) -> None:
@@ -182,10 +188,17 @@ class Transformer:
         run = Pass(batch.rows, self.precision, routing, dropout)
         h, targets = ops.scored_only(self(batch.ids.flatten(), run), batch.targets.flatten(), batch.most_scored)
         cross_entropy = ops.cross_entropy(h, self.output, targets, scale, self.precision)
-        if not run.stats:
-            return Losses(cross_entropy, None)
-        balance, z, load = (mx.stack(list(per_block)) for per_block in zip(*run.stats, strict=True))
-        return Losses(cross_entropy, ops.RoutingStats(balance.mean(), z.mean(), load))
+        return Losses(cross_entropy, run.routing_stats())
+
+    def training_logprobs(self, batch: Batch, temperature: float = 1.0) -> tuple[mx.array, ops.RoutingStats | None]:
+        """Each target's log-probability, `[rows, length]` with 0 where nothing is scored, and how a mixture routed.
+
+        They are those of inference, with no dropout and no assignment dropped. The gradient follows any use of them.
+        """
+        run = Pass(batch.rows, self.precision, ops.Routing(0.0, None if batch.real is None else batch.real.flatten()))
+        h = _scaled(self(batch.ids.flatten(), run), 1 / temperature)
+        logprobs = ops.logprobs(h, self.output, batch.targets.flatten(), self.precision)
+        return logprobs.reshape(batch.ids.shape), run.routing_stats()
 
     def token_losses(self, batch: Batch) -> mx.array:
         """Each target's loss, `[rows, length]`, with 0 where nothing is scored. No token is dropped.

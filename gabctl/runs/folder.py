@@ -10,10 +10,10 @@ import msgspec
 from gabctl.errors import InputError, check_version
 from gabctl.runs.metrics import Metrics, MetricsLog
 
-VERSION = 2  # from 2 on, a checkpoint may hold adapters alone
+VERSION = 3  # from 2 on, a checkpoint may hold adapters alone; from 3 on, there are more kinds and teachers
 MODEL_FILE = "model.safetensors"
 
-type Kind = Literal["pretrain", "finetune"]
+type Kind = Literal["pretrain", "finetune", "dpo", "grpo"]
 
 
 class Identity(msgspec.Struct, frozen=True):
@@ -50,6 +50,8 @@ class Run:
         self.recipe_file, self.identity_file = folder / "recipe.toml", folder / "run.json"
         self.checkpoint_folder, self.best = folder / "checkpoints", folder / "checkpoints" / "best.safetensors"
         self.metrics = MetricsLog(folder / "metrics.jsonl")
+        self.held_out, self.tensorboard = folder / "held_out.json", folder / "tensorboard"
+        self.samples = folder / "samples.jsonl"
 
     @classmethod
     def of(cls, model: Path) -> Run | None:
@@ -102,7 +104,9 @@ class Run:
     def data(self) -> dict[Path, float]:
         """The shard folders that the run is trained on, with their shares of the tokens."""
         if self.setting("data", "files"):
-            return {self.shards(self.identity().shards): 1.0}
+            if key := self.identity().shards:
+                return {self.shards(key): 1.0}
+            raise InputError(f"{self.folder} was trained without shards. Give the data on the command line.")
         match self.setting("data", "mix"), self.setting("data", "path"):
             case dict(mix), _ if mix:
                 return {Path(path): share / sum(mix.values()) for path, share in mix.items()}

@@ -82,7 +82,9 @@ class RunWriter(Run):
 
     def _tidy(self, created: list[Path]) -> None:
         """Remove the shards that were made for a refused or replaced job, and the folders of a run that never began."""
-        in_use = [path.resolve() for path in self.data()] if self.identity_file.exists() else []
+        in_use = []
+        if self.identity_file.exists() and (self.identity().shards or not self.setting("data", "files")):
+            in_use = [path.resolve() for path in self.data()]
         for path in self.folder.iterdir():
             if re.fullmatch(r"shards-[0-9a-f]{16}", path.name) and path.resolve() not in in_use:
                 shutil.rmtree(path)
@@ -116,7 +118,7 @@ class RunWriter(Run):
     def _entries(self) -> list[Path]:
         """What training wrote. Moved in this order, what stays behind is a sound run at every moment."""
         entries = self.model, self.checkpoint_folder, self.metrics.path, self.recipe_file, self.identity_file
-        return [entry for entry in entries if entry.exists()]
+        return [entry for entry in (self.held_out, self.tensorboard, self.samples, *entries) if entry.exists()]
 
     def has_trained(self) -> bool:
         """Whether the folder holds any work. One that holds another's files under a run's names is refused."""

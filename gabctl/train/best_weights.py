@@ -5,6 +5,7 @@ import math
 import zlib
 from contextlib import suppress
 from functools import cached_property
+from typing import Literal
 
 import msgspec
 import numpy as np
@@ -17,6 +18,8 @@ from gabctl.train.parameters import Arrays
 from gabctl.train.recipe.schema import KeepBest
 
 log = logging.getLogger(__name__)
+
+type Judged = Literal["loss", "reward"]
 
 _FEWEST_EXAMPLES = 10  # a standard error from fewer is itself mostly noise
 _STANDARD_ERRORS = 2  # the best of several steps beats the last by one too often by chance
@@ -66,13 +69,13 @@ class BestWeights:
     def read(self) -> Arrays:
         return read_tensors(self._run.best)[0]
 
-    def step_to_keep(self, last_step: int, last: Ratio | None, keep_best: KeepBest) -> int:
+    def step_to_keep(self, last_step: int, last: Ratio | None, keep_best: KeepBest, judged: Judged) -> int:
         """The last step, or the best one if the rule prefers it. The user is told why."""
         if not (keep_best and last and (best := self._best) and best.step != last_step):
             return last_step
-        lowest = (
-            f"The held-out loss was lowest at step {best.step:,} ({best.val_loss:.4f}, and {last.value:.4f} at the end)"
-        )
+        sign, extreme, improved = (1, "lowest", "lowered") if judged == "loss" else (-1, "highest", "raised")
+        figures = f"{sign * best.val_loss:.4f}, and {sign * last.value:.4f} at the end"
+        lowest = f"The held-out {judged} was {extreme} at step {best.step:,} ({figures})"
         if keep_best == "significant":
             if len(last.counts) < _FEWEST_EXAMPLES or best.counts != last.counts.tolist():
                 log.info(f"{lowest}. Too few examples are held out to judge by, so the run's model is the last step's.")
@@ -84,5 +87,7 @@ class BestWeights:
         if best.step:
             log.info(f"{lowest}, so that is the run's model.")
         else:
-            log.warning("training never lowered the held-out loss, so the run's model is the one it started from.")
+            log.warning(
+                f"training never {improved} the held-out {judged}, so the run's model is the one it started from."
+            )
         return best.step

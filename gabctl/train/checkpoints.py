@@ -13,6 +13,7 @@ from gabctl.runs.folder import MODEL_FILE
 from gabctl.runs.metrics import Metrics
 from gabctl.runs.writer import STATE_FILE, RunWriter
 from gabctl.train.best_weights import BestWeights
+from gabctl.train.health import Health
 from gabctl.train.parameters import Arrays, Parameters, trainable
 from gabctl.train.step import Trainer
 
@@ -28,6 +29,7 @@ class Progress(msgspec.Struct):
     seconds: float = 0.0
     val_loss: float | None = None
     metrics: Metrics = {}
+    health: Health = msgspec.field(default_factory=Health)
 
 
 def _arrays(tree: ops.Tree) -> Arrays:

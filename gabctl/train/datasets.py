@@ -6,6 +6,7 @@ import logging
 import shlex
 import shutil
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
@@ -130,7 +131,7 @@ def _too_long(name: str, train: ChatBlocks, limit: int) -> Notes:
     return [(logging.WARNING, warning)] if train.cut or train.skipped else []
 
 
-def _files(settings: DataSettings) -> tuple[str, ...]:
+def named_files(settings: DataSettings) -> tuple[str, ...]:
     """What is named as data and is no shard folder, not even a damaged one."""
     path = Path(settings.path)
     if not settings.path or is_shard_folder(path) or (path / "train-00000.arrow").exists():
@@ -138,14 +139,25 @@ def _files(settings: DataSettings) -> tuple[str, ...]:
     return (settings.path,) if path.exists() or path.suffix or glob.has_magic(settings.path) else ()
 
 
+def reading_of(settings: DataSettings, *, chat: bool) -> Reading:
+    flags: dict[str, Any] = {key: value for key in READING_KEYS if (value := getattr(settings, key))}
+    flags["roles"] = parse_roles(f"{theirs}={ours}" for theirs, ours in settings.roles.items())
+    return Reading(chat=chat, **flags)
+
+
+def with_absolute_files(settings: DataSettings, files: Sequence[str]) -> DataSettings:
+    absolute = (
+        Path(name).absolute() if Path(name).exists() else Path(glob.escape(str(Path.cwd())), name) for name in files
+    )
+    return replace(settings, path="", files=tuple(map(str, absolute)))
+
+
 def _shard(
     kind: Kind, recipe: Recipe, vocabulary: Vocabulary, notes: Notes, run: Run | None, progress: ShowProgress
 ) -> TrainingData:
     """The shards' folder is named by their content, so changed files never replace the shards of a run."""
     settings = recipe.data
-    flags: dict[str, Any] = {key: value for key in READING_KEYS if (value := getattr(settings, key))}
-    flags["roles"] = parse_roles(f"{theirs}={ours}" for theirs, ours in settings.roles.items())
-    files, reading = _files(settings), Reading(chat=kind == "finetune", **flags)
+    files, reading = named_files(settings), reading_of(settings, chat=kind == "finetune")
     fraction = None if settings.val_fraction == "auto" else settings.val_fraction
     key = inputs_key(files, vocabulary, reading, fraction)
     if run is None:  # the shards then last as long as the process
@@ -156,11 +168,9 @@ def _shard(
         notes.append(
             (logging.INFO, f"{len(shards.train):,} conversations are trained on, and {len(shards.val):,} held out.")
         )
-    absolute = (
-        Path(name).absolute() if Path(name).exists() else Path(glob.escape(str(Path.cwd())), name) for name in files
+    return TrainingData(
+        with_absolute_files(settings, files), {", ".join(files): shards}, recipe.train.share_prefixes, key
     )
-    settings = replace(settings, path="", files=tuple(map(str, absolute)))
-    return TrainingData(settings, {", ".join(files): shards}, recipe.train.share_prefixes, key)
 
 
 def open_data(
@@ -174,7 +184,7 @@ def open_data(
     optional: bool,
 ) -> TrainingData | None:
     """Files are sharded into the `run`. `optional` data gives None where it does not exist."""
-    if base and base.vocabulary and _files(recipe.data):
+    if base and base.vocabulary and named_files(recipe.data):
         return _shard(kind, recipe, base.vocabulary, notes, run, progress)
     if recipe.data.files:
         raise InputError(

@@ -3,19 +3,20 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gabctl import ops
 from gabctl.errors import FileChangedError, GabError, InputError
-from gabctl.infer.estimates import mix
 from gabctl.runs.folder import Run
 from gabctl.runs.metrics import Metrics
 from gabctl.train.budget import memory_in_use
 from gabctl.train.checkpoints import Checkpoints, Progress
 from gabctl.train.distributed.team import WorkerLostError
 from gabctl.train.job import Job
+from gabctl.train.methods.base import Evaluation, Turn
+from gabctl.train.monitor import Monitor
 from gabctl.train.schedule import next_step
 from gabctl.train.signals import kept_awake, stop_on_signals
 from gabctl.train.step import Trainer
@@ -23,6 +24,10 @@ from gabctl.train.step import Trainer
 log = logging.getLogger(__name__)
 
 _MOST_SKIPPED_STEPS = 5
+
+
+class DivergedError(GabError):
+    pass
 
 
 class Outcome(NamedTuple):
@@ -34,12 +39,14 @@ class Outcome(NamedTuple):
     val_loss: float | None = None  # of a finished run's model; otherwise the latest
     finished: bool = False
     interrupted: bool = False
+    metrics: Mapping[str, Any] = frozendict()  # the whole line of `model_step`
 
 
 def finished_outcome(run: Run, step: int, steps_run: int) -> Outcome:
     """It is read from the run's metrics, so it outlasts the checkpoints."""
     kept, tokens = run.final_metrics(), run.metrics.latest().get("tokens", 0)
-    return Outcome(step, kept.get("step", step), steps_run, tokens, kept.get("loss"), kept.get("val_loss"), True)
+    losses = kept.get("loss"), kept.get("val_loss")
+    return Outcome(step, kept.get("step", step), steps_run, tokens, *losses, finished=True, metrics=kept)
 
 
 class Loop:
@@ -48,11 +55,11 @@ class Loop:
     def __init__(
         self, job: Job, trainer: Trainer, progress: Progress, last_step: int, checkpoints: Checkpoints | None
     ) -> None:
-        assert job.feed
-        self.job, self.feed, self.settings, self.last_step = job, job.feed, job.recipe.train, last_step
+        self.job, self.method, self.settings, self.last_step = job, job.method, job.recipe.train, last_step
         self.trainer, self.team, self.progress, self.checkpoints = trainer, trainer.team, progress, checkpoints
         self.stop: Callable[[], bool] = bool
         self._saved_at, self._unsaved = time.monotonic(), False
+        self._monitor = checkpoints and Monitor(checkpoints.run, job.recipe, progress.health)
         trainer.updates = progress.updates
         if progress.step:
             for tree in trainer.weights, *(trainer.state[name] for name in sorted(trainer.state)):
@@ -63,7 +70,7 @@ class Loop:
         with stop_on_signals() as stop, kept_awake():
             self.stop, progress, first = stop.is_set, self.progress, self.progress.step
             with self._saving_on_failure():
-                measured = self._report()
+                measured = self.method.prepare(self.trainer, self.stop) and self._report()
                 while measured and progress.step < self.last_step and self._step():
                     measured = self._report()
                     on_step(progress.metrics)
@@ -86,8 +93,9 @@ class Loop:
             self.checkpoints.write_final_model(self.trainer.weights, progress)
             return finished_outcome(self.checkpoints.run, progress.step, steps_run)
         interrupted = not measured or progress.step < self.last_step
-        step, loss = progress.step, progress.metrics.get("loss")
-        return Outcome(step, step, steps_run, progress.tokens, loss, progress.val_loss, finished, interrupted)
+        step, metrics = progress.step, progress.metrics
+        losses = metrics.get("loss"), progress.val_loss
+        return Outcome(step, step, steps_run, progress.tokens, *losses, finished, interrupted, metrics)
 
     @contextmanager
     def _saving_on_failure(self) -> Iterator[None]:
@@ -100,8 +108,8 @@ class Loop:
                     self._write_checkpoint(self.checkpoints)
             raise
 
-    def _diverged(self, cause: str) -> GabError:
-        return GabError(
+    def _diverged(self, cause: str) -> DivergedError:
+        return DivergedError(
             f"{cause}, so training stopped at step {self.progress.step:,} and left its checkpoints as they were."
             " Lower optimizer.lr, and pass --restart or start from the last checkpoint with --from."
         )
@@ -110,13 +118,16 @@ class Loop:
         """Take the next step, unless a worker is told to stop."""
         began, progress, number = time.monotonic(), self.progress, self.progress.step + 1
         lr, context, rows = next_step(self.job.recipe, number, progress.metrics)
-        batches, position = self.feed.take(progress.position, rows, context, self.settings.micro_tokens)
-        result = self.trainer.step(batches, lr, seed=self.settings.seed << 64 | number, stop=self.stop)
+        lesson = self.method.take(self.trainer, Turn(number, progress.position, context, rows), self.stop)
+        if lesson is None:
+            return False
+        seed = self.settings.seed << 64 | number
+        result = self.trainer.step(lesson.batches, lr, seed=seed, total=lesson.total, stop=self.stop)
         if result is None:
             return False
 
-        seconds, tokens = time.monotonic() - began, rows * context
-        progress.step, progress.position, progress.updates = number, position, self.trainer.updates
+        seconds, tokens = time.monotonic() - began, lesson.tokens
+        progress.step, progress.position, progress.updates = number, lesson.position, self.trainer.updates
         progress.tokens += tokens
         progress.seconds += seconds
         progress.skipped = 0 if result.applied else progress.skipped + 1
@@ -130,6 +141,7 @@ class Loop:
             "seconds": round(progress.seconds, 3),
             "tokens_per_second": round(tokens / seconds, 1),
             "memory": memory_in_use(),
+            **lesson.metrics,
             **result.metrics,
         }
         if load := result.metrics.get("expert_load"):
@@ -144,39 +156,34 @@ class Loop:
         """Measure what is due after the latest step, and write its line. False if a stop cut the measuring short."""
         progress, settings = self.progress, self.settings
         if progress.step == 0:
-            if not (settings.keep_best or self.job.identity.kind == "finetune"):
+            if not (settings.keep_best or self.method.tunes):
                 return True
             progress.metrics = {"step": 0, "tokens": 0, "loss": None, "lr": 0.0, "context": self.job.stages[0].context}
         progress.metrics.pop("model_step", None)  # from before the run was extended
-        due = progress.step % settings.eval_every == 0 and "val_loss" not in progress.metrics
-        measured = self._evaluate() if due or progress.step == settings.steps else True
-        if self.checkpoints:
-            self.checkpoints.run.append_metrics(progress.metrics)
+        due = progress.step % settings.eval_every == 0 and not any(name.startswith("val_") for name in progress.metrics)
+        evaluation = self._evaluate() if due or progress.step == settings.steps else Evaluation(None, {})
+        if self._monitor:
+            self._monitor.record(progress.metrics, evaluation.loss if evaluation else None)
         if progress.skipped >= _MOST_SKIPPED_STEPS:
             raise self._diverged(f"{progress.skipped} steps in a row had a loss or gradient that is not finite")
-        return measured
+        return evaluation is not None
 
-    def _evaluate(self) -> bool:
-        progress, settings, losses, shares = self.progress, self.settings, {}, []
-        for dataset in self.feed.datasets:
-            if batches := dataset.held_out(progress.metrics["context"], settings.eval_tokens, settings.micro_tokens):
-                if (loss := self.trainer.score(batches, stop=self.stop)) is None:
-                    return False
-                losses[dataset.name] = loss
-                shares.append(float(dataset.share))
-        val_loss = mix(list(losses.values()), shares) if losses else None
-        if val_loss:
-            progress.metrics["val_loss"] = progress.val_loss = val_loss.value
-            if len(self.feed.datasets) > 1:
-                progress.metrics["val_losses"] = {name: loss.value for name, loss in losses.items()}
+    def _evaluate(self) -> Evaluation | None:
+        progress, settings = self.progress, self.settings
+        evaluation = self.method.evaluate(self.trainer, progress.step, progress.metrics["context"], self.stop)
+        if evaluation is None:
+            return None
+        progress.metrics |= evaluation.metrics
+        progress.val_loss = evaluation.metrics.get("val_loss")
+        if val_loss := evaluation.loss:
             if self.settings.keep_best and self.checkpoints:
                 self.checkpoints.offer_best(self.trainer.weights, progress.step, val_loss)
             self.team.gather(None, "best")
         if progress.step == settings.steps and self.checkpoints:
             progress.metrics["model_step"] = self.checkpoints.best.step_to_keep(
-                progress.step, val_loss, settings.keep_best
+                progress.step, val_loss, settings.keep_best, self.method.judged
             )
-        return True
+        return evaluation
 
     def _write_checkpoint(self, checkpoints: Checkpoints) -> None:
         if not math.isfinite(ops.squared_norm(self.trainer.weights)):

@@ -9,7 +9,7 @@ from gabctl.train.recipe.schema import READING_KEYS
 
 # Keys that may differ on a resume. Data and starting weights are compared by content, wherever they lie.
 _FREE_KEYS = {"train.checkpoint_minutes", "train.keep_checkpoints", "train.stall_seconds", "train.from"}
-_FREE_KEYS |= {f"data.{key}" for key in ("path", "files", "val_fraction", *READING_KEYS)}
+_FREE_KEYS |= {"train.tensorboard"} | {f"data.{key}" for key in ("path", "files", "val_fraction", *READING_KEYS)}
 _EVALUATION_KEYS = {"train.eval_every", "train.eval_tokens"}
 
 

@@ -14,6 +14,7 @@ from gabctl.errors import InputError
 from gabctl.progress import ShowProgress, no_progress
 from gabctl.runs.folder import Identity
 from gabctl.runs.metrics import Metrics
+from gabctl.runs.tensorboard import require_tensorboard
 from gabctl.runs.writer import RunWriter
 from gabctl.train import budget
 from gabctl.train.checkpoints import Checkpoints, Progress
@@ -22,9 +23,8 @@ from gabctl.train.distributed.team import Team
 from gabctl.train.fit_to_memory import Workers
 from gabctl.train.job import Job, Request, resolve
 from gabctl.train.loop import Loop, Outcome, finished_outcome
-from gabctl.train.objectives import OBJECTIVES
 from gabctl.train.parameters import zeros
-from gabctl.train.recipe import parse_tables, to_recipe, to_toml
+from gabctl.train.recipe import parse_tables, to_recipe
 from gabctl.train.resuming import RunSpec
 from gabctl.train.step import Trainer
 
@@ -88,6 +88,8 @@ def _lead(request: Request, sitting: Sitting, team: Team, stack: ExitStack) -> S
         _give_orders(team, job, None, steps)
         return Session(job, True, steps, steps, lambda _: finished_outcome(run, steps, 0))
 
+    if job.recipe.train.tensorboard:
+        require_tensorboard()
     if earlier:
         run.remove_partial_files()
     budget.require(
@@ -109,7 +111,7 @@ def _lead(request: Request, sitting: Sitting, team: Team, stack: ExitStack) -> S
         log.info(f"Moved the old run to {run.move_aside()}.")
     if run.model.exists():
         log.info(f"The model of the shorter run is now {run.reopen(progress.step)}.")
-    run.begin(to_toml(job.recipe), job.identity, progress.step)
+    run.begin(job.recipe_text, job.identity, progress.step)
     where = f"on the {ops.current_device().upper()}" + f" with {team.size} workers" * (team.size > 1)
     if resumed:
         log.info(f"Resuming {run.folder} after step {progress.step:,} of {steps:,} {where}.")
@@ -158,7 +160,7 @@ def _follow(request: Request, team: Team) -> Session:
 
 
 def _give_orders(team: Team, job: Job, progress: Progress | None, last_step: int) -> None:
-    team.broadcast(msgspec.json.encode(_Orders(to_toml(job.recipe), job.identity, progress, last_step)))
+    team.broadcast(msgspec.json.encode(_Orders(job.recipe_text, job.identity, progress, last_step)))
 
 
 def _announce(job: Job, workers: int) -> None:
@@ -175,7 +177,7 @@ def _announce(job: Job, workers: int) -> None:
 
 def _trainer(job: Job, team: Team, weights: ops.Tree, state: dict[str, ops.Tree] | None = None) -> Trainer:
     team.stall_seconds = job.recipe.train.stall_seconds
-    objective = OBJECTIVES[job.identity.kind](job.recipe)
+    objective = job.method.objective(job.recipe)
     return Trainer(
         job.config, weights, job.recipe, state=state, parameters=job.parameters, objective=objective, team=team
     )

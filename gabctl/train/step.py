@@ -1,7 +1,7 @@
 """One training step: micro-batches, the sum over workers, clipping and the update."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -10,9 +10,10 @@ import numpy as np
 
 from gabctl import ops
 from gabctl.infer.estimates import Ratio
-from gabctl.model import ModelConfig, Transformer
+from gabctl.model import Batch, ModelConfig, Transformer
 from gabctl.train.distributed.team import Team
 from gabctl.train.objectives import NextToken, Objective
+from gabctl.train.objectives.next_token import held_out_loss
 from gabctl.train.optimizers import make_optimizer
 from gabctl.train.parameters import Parameters, zeros
 from gabctl.train.recipe import Recipe
@@ -58,6 +59,16 @@ class Trainer:
         self._accumulator.cache_clear()
         mx.clear_cache()
 
+    @property
+    def model(self) -> Transformer:
+        """Over the weights themselves, so it is good only until the next step."""
+        return self._model(self.weights)
+
+    @property
+    def assembled(self) -> Mapping[str, ops.Weight]:
+        """The whole model's weights, frozen and trained."""
+        return self._assemble(self.weights)
+
     def _model(self, weights: ops.Tree) -> Transformer:
         return Transformer(self.config, self._assemble(weights), self.recipe.train.precision, self._check)
 
@@ -82,22 +93,31 @@ class Trainer:
                 capacity = ops.expert_capacity(factor, assignments, self.config.experts)
                 dropped = np.maximum(np.rint(load * assignments) - capacity, 0).sum(axis=1).mean() / assignments
             routing = {"balance_loss": metrics.pop("balance"), "z_loss": metrics.pop("z"), "dropped": dropped}
-            routing["expert_load"] = np.sort(load).mean(axis=0)[::-1]
+            routing |= {"expert_load": np.sort(load).mean(axis=0)[::-1], "block_load": load}
             metrics |= {name: share * value for name, value in routing.items()}
         return {name: value.tolist() for name, value in metrics.items()}
 
     def step(
-        self, batches: Sequence[Any], lr: float, *, seed: int = 0, stop: Callable[[], bool] = bool
+        self,
+        batches: Sequence[Any],
+        lr: float,
+        *,
+        seed: int = 0,
+        total: int | None = None,
+        stop: Callable[[], bool] = bool,
     ) -> StepResult | None:
         """One update from these micro-batches. Every worker is given all of them, and computes its own share.
 
-        `seed` chooses the dropout. Once `stop()` holds on any worker, the step is abandoned and None is returned.
+        `seed` chooses the dropout. The loss is a mean over `total`, if that is more than the batches hold.
+        Once `stop()` holds on any worker, the step is abandoned and None is returned.
         """
+        if not batches:
+            return None if any(self.team.gather(stop(), "step")) else StepResult(0.0, 0.0, True, {})
         counts = [self._objective.count(batch) for batch in batches]
-        shares, reports = [count / sum(counts) for count in counts], {}
+        shares, scale, reports = [own / sum(counts) for own in counts], 1 / (total or sum(counts)), {}
         for index in self.team.share(len(batches), stop):
             dropout_seed = np.random.SeedSequence([seed, index]).generate_state(1)[0]
-            inputs = mx.array(1 / sum(counts)), mx.array(shares[index]), mx.array(int(dropout_seed), mx.uint32)
+            inputs = mx.array(scale), mx.array(shares[index]), mx.array(int(dropout_seed), mx.uint32)
             add = self._accumulator(type(batches[index]))
             reports[index], self._gradients = add(self.weights, self._gradients, *inputs, *batches[index])
         self._check()
@@ -128,11 +148,16 @@ class Trainer:
         self.weights, self._gradients, self.state = updated
         mx.eval(updated)  # only now that the old arrays are free can a GPU reuse them
 
-    def score(self, batches: Sequence[Any], *, stop: Callable[[], bool] = bool) -> Ratio | None:
-        """The held-out loss, example by example. None if `stop()` cut it short."""
-        model, mine = self._model(self.weights), {}
-        for index in self.team.share(len(batches), stop):
-            loss = self._objective.held_out_loss(model, batches[index])
-            mine[index] = loss.amounts.tolist(), loss.counts.tolist()
+    def score(self, batches: Sequence[Batch], *, stop: Callable[[], bool] = bool) -> Ratio | None:
+        """The held-out loss of the next token, example by example. None if `stop()` cut it short."""
+        columns = self.measure(partial(held_out_loss, self.model), batches, stop)
+        return None if columns is None else Ratio(*columns)
+
+    def measure[Item](
+        self, measure: Callable[[Item], Sequence[np.ndarray]], batches: Sequence[Item], stop: Callable[[], bool]
+    ) -> list[np.ndarray] | None:
+        """Share the batches among the workers, and join each of the arrays that `measure` gives for them."""
+        share = self.team.share(len(batches), stop)
+        mine = {index: [column.tolist() for column in measure(batches[index])] for index in share}
         parts = self.team.collect(mine, len(batches), "evaluation")
-        return None if parts is None else Ratio(*map(np.concatenate, zip(*parts, strict=True)))
+        return None if parts is None else [np.concatenate(column) for column in zip(*parts, strict=True)]

@@ -258,7 +258,7 @@ def test_a_run_in_progress_can_be_scored_and_continued_as_text(gabctl, pretrain,
 def test_a_run_from_a_newer_gabctl_is_refused(gabctl, pretrain, run, name):
     gabctl(*pretrain, "--stop-after", 2)
     path = run / name
-    path.write_text(path.read_text().replace('"version":2', '"version":3').replace("version = 1", "version = 2"))
+    path.write_text(path.read_text().replace('"version":3', '"version":4').replace("version = 1", "version = 2"))
     assert "Upgrade gabctl" in gabctl(*pretrain, status=2).stderr
 
 

@@ -52,7 +52,7 @@ def _label(key: str, result: Result) -> str:
     return special.get(key, key.replace("_", " ").replace("json", "JSON"))
 
 
-def _print_rows(rows: Sequence[Sequence[str]], justify: Literal["left", "right"] = "left") -> None:
+def print_rows(rows: Sequence[Sequence[str]], justify: Literal["left", "right"] = "left") -> None:
     table = Table.grid(Column(), *(Column(justify=justify) for _ in rows[0][1:]), padding=(0, 2))
     for row in rows:
         table.add_row(*map(output.inert, row))
@@ -75,7 +75,7 @@ def print_results(results: list[Result]) -> None:
     """A column for each model, then where each one's answers go wrong."""
     keys = [key + ending for key in _ROWS for ending in ("", "_difference")]
     shown = [key for key in keys if any(r.get(key) is not None and (key != "cut_off" or r[key]) for r in results)]
-    _print_rows([[_label(key, results[0]), *(_cell(result, key) for result in results)] for key in shown])
+    print_rows([[_label(key, results[0]), *(_cell(result, key) for result in results)] for key in shown])
     for result in results:
         of = f" of {output.inert(result['model'])}" * (len(results) > 1)
         if table := result.get("confusion"):
@@ -84,7 +84,7 @@ def print_results(results: list[Result]) -> None:
         if fields := result.get("fields"):
             print(f"\nFields{of}, worst first:")
             worst = sorted(fields, key=fields.get)[:_SHOWN_FIELDS]
-            _print_rows([[f"  {_one_line(name)}", f"{fields[name]:.1%}"] for name in worst], "right")
+            print_rows([[f"  {_one_line(name)}", f"{fields[name]:.1%}"] for name in worst], "right")
         if misses := result.get("misses"):
             print(f"\n{len(misses)} of the {result['questions'] - result['correct']:,} misses{of}:")
             for miss in misses:
@@ -105,7 +105,7 @@ def _print_confusion(table: dict[str, dict[str, int]]) -> None:
         [f"  {name}", *(f"{n:,}" if n else "·" for n in row.values())]
         for name, row in zip(names, table.values(), strict=False)
     )
-    _print_rows([["", *columns], *rows], "right")
+    print_rows([["", *columns], *rows], "right")
 
 
 def check_limits(result: Result, limits: dict[str, float | None]) -> None:

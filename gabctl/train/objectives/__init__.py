@@ -1,16 +1,12 @@
-"""What training lowers. A new loss is a module here with an `Objective`, and a line in `OBJECTIVES`."""
+"""What training lowers. A new loss is a module here with an `Objective`, which a method chooses."""
 
-from collections.abc import Callable
 from typing import Any, Protocol
 
 import mlx.core as mx
 
 from gabctl import ops
-from gabctl.infer.estimates import Ratio
 from gabctl.model import Transformer
-from gabctl.runs.folder import Kind
 from gabctl.train.objectives.next_token import NextToken
-from gabctl.train.recipe import Recipe
 
 
 class Objective(Protocol):
@@ -26,9 +22,3 @@ class Objective(Protocol):
 
         It is traced for its gradient, and compiled on a GPU. The uint32 `seed` chooses the dropout.
         """
-
-    def held_out_loss(self, model: Transformer, batch: Any) -> Ratio:
-        """Each example's summed loss over its count, with no dropout and no assignment dropped."""
-
-
-OBJECTIVES: dict[Kind, Callable[[Recipe], Objective]] = {"pretrain": NextToken, "finetune": NextToken}

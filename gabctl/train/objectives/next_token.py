@@ -4,7 +4,6 @@ import mlx.core as mx
 import numpy as np
 
 from gabctl import ops
-from gabctl.infer.estimates import Ratio
 from gabctl.model import Batch, Transformer
 from gabctl.train.recipe import Recipe
 
@@ -22,10 +21,11 @@ class NextToken:
         loss, routing = model.training_losses(batch, scale, self._capacity_factor, seed)
         return loss, {}, routing
 
-    def held_out_loss(self, model: Transformer, batch: Batch) -> Ratio:
-        """An example is a conversation, or a row of text."""
-        starts = 0 if batch.starts is None else ops.view(batch.starts)
-        firsts = np.flatnonzero(np.broadcast_to(np.arange(batch.ids.shape[1]) == starts, batch.ids.shape))
-        losses = np.add.reduceat(ops.view(model.token_losses(batch)).ravel(), firsts, dtype=np.float64)
-        counts = np.add.reduceat(ops.view(batch.targets).ravel() >= 0, firsts, dtype=np.int64)
-        return Ratio(losses[counts > 0], counts[counts > 0])
+
+def held_out_loss(model: Transformer, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+    """Each example's summed loss and its scored tokens. An example is a conversation, or a row of text."""
+    starts = 0 if batch.starts is None else ops.view(batch.starts)
+    firsts = np.flatnonzero(np.broadcast_to(np.arange(batch.ids.shape[1]) == starts, batch.ids.shape))
+    losses = np.add.reduceat(ops.view(model.token_losses(batch)).ravel(), firsts, dtype=np.float64)
+    counts = np.add.reduceat(ops.view(batch.targets).ravel() >= 0, firsts, dtype=np.int64)
+    return losses[counts > 0], counts[counts > 0]

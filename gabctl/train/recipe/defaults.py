@@ -12,7 +12,7 @@ from gabctl.data.batches.packing import Profile
 from gabctl.errors import InputError
 from gabctl.formats.families import OPEN_FAMILIES
 from gabctl.runs.folder import Kind
-from gabctl.train.recipe.schema import LENGTH_KEYS, Notes, Recipe, TrainSettings
+from gabctl.train.recipe.schema import KEYS, LENGTH_KEYS, Notes, Recipe, TrainSettings
 from gabctl.train.recipe.tables import Tables
 from gabctl.train.schedule import steps_for
 
@@ -29,13 +29,14 @@ _FEWEST_CONVERSATIONS = 8  # in a step
 _ENOUGH_STEPS = 180
 
 
-def defaulted_keys(given: Tables) -> tuple[str, ...]:
+def defaulted_keys(given: Tables, method_table: str) -> tuple[str, ...]:
     """The keys that will be worked out."""
     named = {f"{table}.{key}" for table in given for key in given[table]}
     if given.get("train", {}).keys() & LENGTH_KEYS:
         named.add("train.steps")
     automatic = ("lora.rank",) if given.get("lora", {}).get("rank") == "auto" else ()
-    return *(key for key in _LASTING_KEYS if key not in named), *automatic
+    lasting = *_LASTING_KEYS, *(key for key in KEYS if key.startswith(f"{method_table}."))
+    return *(key for key in lasting if key not in named), *automatic
 
 
 def is_open_model(recipe: Recipe) -> bool:
@@ -43,14 +44,15 @@ def is_open_model(recipe: Recipe) -> bool:
     return bool(recipe.train.start) and recipe.model.family in OPEN_FAMILIES
 
 
-def with_keep_best(recipe: Recipe, kind: Kind, *, length_given: bool) -> Recipe:
-    """Who asks for 40 passes wants 40, perhaps to have the data learnt by heart, which no held-out loss rewards.
+def with_keep_best(recipe: Recipe, *, suited: bool) -> Recipe:
+    """It is `suited` to tuning that is given no length.
 
+    Who asks for 40 passes wants 40, perhaps to have the data learnt by heart, which no held-out loss rewards.
     Then little is held out, too, since what is held out is never learnt.
     """
     keep_best, val_fraction = recipe.train.keep_best, recipe.data.val_fraction
     if keep_best is None:
-        keep_best = "significant" if kind == "finetune" and not length_given else False
+        keep_best = "significant" if suited else False
     if val_fraction is None:
         val_fraction = "auto" if keep_best else 0.01
     return replace(
@@ -81,11 +83,11 @@ def text_row(recipe: Recipe, data_tokens: int) -> int:
     return min(context, _LONGEST_TEXT_ROW, _suited_step(data_tokens)) if is_open_model(recipe) else context
 
 
-def with_contexts(settings: TrainSettings, kind: Kind, context: int, suited_row: int) -> TrainSettings:
+def with_contexts(settings: TrainSettings, context: int, suited_row: int, *, packed: bool) -> TrainSettings:
     schedule = settings.context_schedule or ((0.0, suited_row),)
     if schedule[0][0] != 0 or any(early >= late for (early, _), (late, _) in pairwise(schedule)):
         raise InputError("the shares in train.context_schedule must rise from 0, as in [[0.0, 512], [0.6, 1024]].")
-    if kind == "finetune" and len(schedule) > 1:
+    if packed and len(schedule) > 1:
         raise InputError("conversations are packed into rows of one length. Give train.context_schedule one entry.")
     if (longest := max(length for _, length in schedule)) > context and not settings.start:
         raise InputError(
@@ -102,14 +104,14 @@ def _suited_passes(data_tokens: int, tokens_per_step: int) -> int:
     return min(max(round(_ENOUGH_STEPS * tokens_per_step / data_tokens), 3), 6)
 
 
-def with_steps(settings: TrainSettings, kind: Kind, data_tokens: int, notes: Notes) -> TrainSettings:
+def with_steps(settings: TrainSettings, data_tokens: int, notes: Notes, *, tunes: bool) -> TrainSettings:
     """The size of a step and the number of steps."""
     row = settings.longest_context
     per_step = max(1, (settings.tokens_per_step or _suited_step(data_tokens)) // row) * row
     if settings.tokens_per_step not in (0, per_step):
         notes.append((logging.INFO, f"A step holds whole rows of {row:,} tokens, so it has {per_step:,} tokens."))
     settings = replace(settings, tokens_per_step=per_step)
-    epochs = settings.epochs or (1 if kind == "pretrain" else _suited_passes(data_tokens, per_step))
+    epochs = settings.epochs or (_suited_passes(data_tokens, per_step) if tunes else 1)
     steps = settings.steps or steps_for(settings, settings.tokens or math.ceil(epochs * data_tokens))
     return replace(settings, steps=steps, tokens=0, epochs=0.0)
 
@@ -133,7 +135,7 @@ def with_adapters(recipe: Recipe, kind: Kind, rank: int) -> Recipe:
     """
     lora, is_open, choices = replace(recipe.lora, rank=rank), is_open_model(recipe), recipe.model.experts_per_token
     if rank and not lora.init_scale:
-        lora = replace(lora, init_scale=2.0 if is_open and kind == "finetune" else 1.0)
+        lora = replace(lora, init_scale=2.0 if is_open and kind != "pretrain" else 1.0)
     if rank and lora.embedding is None:
         lora = replace(lora, embedding=not is_open)
     if rank and is_open and lora.markers is None:
@@ -154,12 +156,10 @@ def with_routing(recipe: Recipe, named: Collection[str]) -> Recipe:
     return replace(recipe, routing=replace(recipe.routing, **changes))
 
 
-def with_learning_rate(recipe: Recipe, kind: Kind) -> Recipe:
+def learning_rate(recipe: Recipe, *, tunes: bool) -> float:
     """Narrow models bear larger learning rates, and adapters ten to fifteen times that of all weights."""
     narrowness = 768 / recipe.model.dim
     lr = min(6e-5 * narrowness ** (2 if narrowness > 1 else 0.75), 1e-3)
     if recipe.lora.rank:
-        lr = min((15 if is_open_model(recipe) and kind == "finetune" else 10) * lr, 3.2e-3)
-    elif kind == "pretrain" and not is_open_model(recipe):
-        lr = 3e-4
-    return replace(recipe, optimizer=replace(recipe.optimizer, lr=recipe.optimizer.lr or float(f"{lr:.2g}")))
+        return min((15 if is_open_model(recipe) and tunes else 10) * lr, 3.2e-3)
+    return lr if tunes or is_open_model(recipe) else 3e-4

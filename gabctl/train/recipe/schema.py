@@ -7,30 +7,22 @@ from collections.abc import Iterator
 from dataclasses import fields
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from msgspec import Meta, Struct, defstruct, field, structs
+import msgspec
+from msgspec import Meta, defstruct, structs
 
 from gabctl.model.config import ModelConfig, Positive, Size
 from gabctl.model.families import FAMILIES, SHAPE
+from gabctl.train.recipe.declaring import Count, Decay, NotNegative, Share, Table, about
+from gabctl.train.recipe.grpo_table import GrpoSettings
 
 VERSION = 1
 LENGTH_KEYS = "steps", "tokens", "epochs"
 READING_KEYS = "field", "prompt_fields", "reply_field", "roles", "include", "exclude", "skip_bad"
+METHOD_TABLES = {"dpo", "grpo"}  # each is for the command of its name alone
 
 type Notes = list[tuple[int, str]]  # what to tell the user about a recipe once it is sure to run, by log level
 
-Count = Annotated[int, Meta(ge=1, le=2**53)]
-NotNegative = Annotated[float, Meta(ge=0, le=1e30)]
-Share = Annotated[float, Meta(ge=0, le=1)]
-Decay = Annotated[float, Meta(ge=0, lt=1)]
 type KeepBest = bool | Literal["significant"] | None
-
-
-def about(text: str) -> Meta:
-    return Meta(description=text)
-
-
-class Table(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    pass
 
 
 _MODEL_DEFAULTS = {
@@ -69,7 +61,9 @@ else:
 
 class DataSettings(Table, frozen=True):
     path: Annotated[str, about("a shard folder; default: data/pretrain, or data/chat for fine-tuning")] = ""
-    mix: Annotated[dict[str, Positive], about("in place of path: shard folders and their shares of the tokens")] = {}
+    mix: Annotated[dict[str, Positive], about("in place of path: shard folders and their shares of the tokens")] = (
+        msgspec.field(default_factory=dict)
+    )
     files: Annotated[tuple[str, ...], about("in place of path: files, folders or globs for the run to shard")] = ()
     val_fraction: Annotated[
         Decay | Literal["auto"] | None,
@@ -78,14 +72,16 @@ class DataSettings(Table, frozen=True):
     field: Annotated[str, about("for files: as --field")] = ""
     prompt_fields: Annotated[tuple[str, ...], about("for files: as --prompt-field")] = ()
     reply_field: Annotated[str, about("for files: as --reply-field")] = ""
-    roles: Annotated[dict[str, str], about('for files: as --role, written { theirs = "ours" }')] = {}
+    roles: Annotated[dict[str, str], about('for files: as --role, written { theirs = "ours" }')] = msgspec.field(
+        default_factory=dict
+    )
     include: Annotated[tuple[str, ...], about("for files: as --include")] = ()
     exclude: Annotated[tuple[str, ...], about("for files: as --exclude")] = ()
     skip_bad: Annotated[bool | None, about("for files: as --skip-bad")] = None
 
 
 class TrainSettings(Table, frozen=True):
-    start: Annotated[str, about("the model to start from, as with --from")] = field(default="", name="from")
+    start: Annotated[str, about("the model to start from, as with --from")] = msgspec.field(default="", name="from")
     steps: Annotated[Count, about("the run's length; or give tokens or epochs")] = 0
     tokens: Annotated[Count, about("the run's length in tokens")] = 0
     epochs: Annotated[Positive, about("the run's length in passes; default: 1, or 1 to 6 for fine-tuning")] = 0.0
@@ -114,6 +110,7 @@ class TrainSettings(Table, frozen=True):
     checkpoint_minutes: Annotated[NotNegative, about("minutes between checkpoints; fractions allowed")] = 10.0
     keep_checkpoints: Annotated[Size, about("how many of the newest checkpoints stay")] = 2
     stall_seconds: Annotated[Positive, about("the least time to wait for a silent worker")] = 50.0
+    tensorboard: Annotated[bool, about("also log to the run's tensorboard folder; needs the tensorboard extra")] = False
 
     @property
     def longest_context(self) -> int:
@@ -161,11 +158,12 @@ class LoraSettings(Table, frozen=True):
 
 class Recipe(Table, frozen=True):
     model: ModelSettings = ModelSettings()
-    data: DataSettings = field(default_factory=DataSettings)
+    data: DataSettings = msgspec.field(default_factory=DataSettings)
     train: TrainSettings = TrainSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
     routing: RoutingSettings = RoutingSettings()
     lora: LoraSettings = LoraSettings()
+    grpo: GrpoSettings = GrpoSettings()
 
 
 # Each key's declaration, by its name as `--set` takes it.

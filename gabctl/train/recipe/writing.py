@@ -7,7 +7,7 @@ import msgspec
 import tomlkit
 
 from gabctl.errors import InputError
-from gabctl.train.recipe.schema import KEYS, VERSION, Recipe, help_of
+from gabctl.train.recipe.schema import KEYS, METHOD_TABLES, VERSION, Recipe, help_of
 
 _SETTING_WIDTH = 28
 
@@ -43,11 +43,14 @@ def values(recipe: Recipe) -> dict[str, Any]:
     return found
 
 
-def to_toml(recipe: Recipe, *, unset_keys: bool = False) -> str:
-    """A recipe's text, each key with its help."""
+def to_toml(recipe: Recipe, *, unset_keys: bool = False, method_table: str = "") -> str:
+    """A recipe's text, each key with its help. Another method's table is left out while it holds only defaults."""
     tables: dict[str, Any] = {}
+    wanted = {method_table, *(key.split(".")[0] for key in differences(Recipe(), recipe))}
     for key, value in values(recipe).items():
         table, name = key.split(".")
+        if table in METHOD_TABLES - wanted and not unset_keys:
+            continue
         if value is not None:
             item = _item(value).comment(help_of(key))
             item.trivia.comment_ws = " " * max(_SETTING_WIDTH - len(f"{name} = {item.as_string()}"), 0) + "  "

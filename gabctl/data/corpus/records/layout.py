@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from gabctl.data.corpus.records.reading import Reading
 from gabctl.data.corpus.records.values import BadRecord
+from gabctl.tokenizer.messages import TRACES
 
 _TEXTS = ("text", "content", "document", "body", "article", "story", "code", "markdown", "raw_content")
 _MESSAGE_LISTS = ("messages", "conversations", "conversation", "dialogue", "dialog", "turns", "chat")
@@ -30,7 +31,6 @@ _EXCHANGES = (  # the likeliest first
 _CONTEXTS = ("input", "context", "article", "passage")
 WEIGHTS = ("weight", "loss_weight", "train", "training")
 _VERDICTS = ("correct", "is_correct", *WEIGHTS)  # of the record's usual reply
-TRACES = ("reasoning_content", "thinking", "reasoning")
 
 # Fields that change a conversation's meaning in a way that cannot be learnt, and what to say when one is filled in.
 _PAIR = 'makes this a preference pair, not an ordinary reply. To learn the better reply alone, pass --reply-field "{}"'

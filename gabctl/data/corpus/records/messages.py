@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
-from gabctl.data.corpus.records.layout import TRACES, WEIGHTS
+from gabctl.data.corpus.records.layout import WEIGHTS
 from gabctl.data.corpus.records.tools import read_calls
 from gabctl.data.corpus.records.values import BadRecord, as_flag, as_text, is_empty, kind_of
 from gabctl.tokenizer import ROLES, Message, ToolCall
+from gabctl.tokenizer.messages import TRACES
 
 _CALLER = "function_call"  # the assistant, with calls as its content
 _SPEAKERS = {
