@@ -113,7 +113,7 @@ def resolve(
 
     start = fingerprint(base) if base and not dry else ""
     identity = Identity(kind, data.fingerprints, start, defaulted, data.shards)
-    return Job(recipe, choose_parameters(model, recipe, start), method, identity, notes)
+    return Job(recipe, choose_parameters(model, recipe, start, method.held_bytes), method, identity, notes)
 
 
 def _with_start(recipe: Recipe, notes: Notes, *, needed: bool, dry: bool) -> tuple[Recipe, StoredModel | None]:

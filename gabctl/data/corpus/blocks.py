@@ -14,6 +14,7 @@ from gabctl.data.corpus.records import (
     as_object,
     find_layout,
     read_conversation,
+    with_floats,
 )
 from gabctl.errors import InputError
 from gabctl.tokenizer import Chat, ChatTemplate, Vocabulary, chat_row
@@ -82,6 +83,8 @@ class Parsed:
                 return
             try:
                 self.add_chat(read_conversation(record, layout, self.reading))
+                if layout.whole:
+                    self.prepared[-1] = self.prepared[-1], with_floats(record)
             except LeftOut as reason:
                 self.left_out[str(reason)] += 1
         elif not (text := to_utf8(value)) or text.isspace():

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -43,10 +44,19 @@ def read_documents(
         lacking.update(corpus.tally.lacking)
 
 
-def read_conversations(inputs: Sequence[str | Path], reading: Reading | None = None) -> Iterator[Chat]:
-    reading = replace(reading or Reading(), chat=True)
-    corpus = Corpus(find_inputs((), reading, inputs).val_sources, reading, None)
+def _prepared(inputs: Sequence[str | Path], reading: Reading, vocabulary: Vocabulary | None = None) -> Iterator[Any]:
+    corpus = Corpus(find_inputs((), reading, inputs).val_sources, reading, vocabulary)
     with ThreadPool() as pool:
         for batch in corpus.batches(pool):
             yield from batch.rows.prepared if len(batch.rows) else ()
     corpus.tally.warn()
+
+
+def read_conversations(inputs: Sequence[str | Path], reading: Reading | None = None) -> Iterator[Chat]:
+    return _prepared(inputs, replace(reading or Reading(), chat=True))
+
+
+def read_records(inputs: Sequence[str | Path], reading: Reading) -> Iterator[tuple[Chat, dict[str, Any]]]:
+    """Each question with all the fields of its record. A list of messages comes whole, with any reply that ends it."""
+    for read in _prepared(inputs, replace(reading, chat=True, replies=False, whole=True)):
+        yield (read, {}) if isinstance(read, Chat) else read  # running text has no fields

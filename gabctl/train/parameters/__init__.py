@@ -7,5 +7,7 @@ from gabctl.train.parameters.lora import Adapters
 from gabctl.train.recipe import Recipe
 
 
-def choose_parameters(model: StoredModel, recipe: Recipe, start_fingerprint: str) -> Parameters:
-    return (Adapters if recipe.lora.rank else AllWeights)(model, recipe, start_fingerprint)
+def choose_parameters(model: StoredModel, recipe: Recipe, start_fingerprint: str, held_bytes: int = 0) -> Parameters:
+    parameters = (Adapters if recipe.lora.rank else AllWeights)(model, recipe, start_fingerprint)
+    parameters.held_bytes = held_bytes
+    return parameters

@@ -34,6 +34,7 @@ class Parameters(ABC):
     """`model` is what training starts from. It has no weights if it is new."""
 
     advice: str  # how to make a fine-tune of this kind take less memory
+    held_bytes = 0  # what the run's method holds beside them, such as a teacher
 
     def __init__(self, model: StoredModel, recipe: Recipe, start_fingerprint: str = "") -> None:
         self.model, self.recipe, self.start_fingerprint = model, recipe, start_fingerprint

@@ -49,7 +49,7 @@ def _parquet_batches(file: IO[bytes], reading: Reading) -> _Batches:
     for index in range(table.num_row_groups):
         group = table.metadata.row_group(index)
         rows = min(max(BLOCK_BYTES * group.num_rows // max(group.total_byte_size, 1), 1), _MOST_ROWS)
-        for batch in table.iter_batches(rows, [index], layout.needed, use_threads=False):
+        for batch in table.iter_batches(rows, [index], layout.columns, use_threads=False):
             done += len(batch)
             yield batch, layout, size * done // table.metadata.num_rows
 
@@ -67,12 +67,12 @@ def _arrow_batches(file: IO[bytes], reading: Reading) -> _Batches:
     is_stream = mapped[:6] != b"ARROW1"
     schema, batches = _stored_batches(pa.py_buffer(mapped), is_stream)
     layout = _layout(schema, reading)
-    if re.search("dictionary<|_view", " ".join(str(schema.field(name).type) for name in layout.needed)):
+    if re.search("dictionary<|_view", " ".join(str(schema.field(name).type) for name in layout.columns)):
         file.seek(0)  # a copy of such rows would still point into the map
         _, batches = _stored_batches(file, is_stream)
     done = 0
     for stored in batches:
-        batch = stored.select(layout.needed)
+        batch = stored.select(layout.columns)
         batch.validate()
         size = batch.get_total_buffer_size()
         rows = max(BLOCK_BYTES * len(batch) // max(size, 1), 1)

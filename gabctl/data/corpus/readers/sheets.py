@@ -69,7 +69,7 @@ def _check_cells(cells: Iterable[str]) -> None:
 
 def _parse_rows(place: str, layout: Layout, rows: list[Row], parsed: Parsed) -> None:
     width = len(layout.fields)
-    columns = [(name, layout.fields.index(name)) for name in layout.needed]
+    columns = [(name, layout.fields.index(name)) for name in layout.columns]
     first_name, first_column = columns[0]
     for number, cells in rows:
         try:

@@ -72,11 +72,17 @@ class Layout(NamedTuple):
     refused: tuple[tuple[str, str], ...] = ()  # a field that must be empty, and why
     fields: tuple[str, ...] = ()  # all that the record has
     plain: bool = False  # it is a question and a reply, and nothing else
+    whole: bool = False  # every field is kept
 
     @property
     def needed(self) -> list[str]:
         names = [*(part for part in self if isinstance(part, str)), *self.question, *dict(self.refused)]
         return list(dict.fromkeys(names))
+
+    @property
+    def columns(self) -> list[str]:
+        """Those of a table that are read."""
+        return list(dict.fromkeys([*self.needed, *filter(None, self.fields)])) if self.whole else self.needed
 
     def describe(self) -> str | None:
         """What each field is taken for, where a user may expect otherwise: a ticket's "System" is no system message."""
@@ -228,6 +234,8 @@ def no_conversation(fields: tuple[str, ...], prompt: str | None = None, reply: s
 @lru_cache(1024)
 def find_layout(fields: tuple[str, ...], reading: Reading) -> Layout:
     layout = _find_layout(fields, reading)
+    if reading.whole:
+        layout = layout._replace(answer=None, thinking=None, verdict=None, whole=True)
     plain = layout == Layout(question=layout.question, answer=layout.answer) and bool(layout.question and layout.answer)
     plain &= "text" not in map(str.lower, layout.question[1:])
     split = _Names(fields).first("split")

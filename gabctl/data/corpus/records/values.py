@@ -60,6 +60,15 @@ def as_flag(value: Any, name: str) -> bool | None:
     return _FLAGS.get(as_text(value, name).strip().lower())
 
 
+def with_floats(value: Any) -> Any:
+    """A record in plain Python types."""
+    if type(value) is dict:
+        return {name: with_floats(inner) for name, inner in value.items()}
+    if type(value) is list:
+        return list(map(with_floats, value))
+    return float(bytes(value)) if type(value) is Number else value
+
+
 def as_json(value: Any, name: str) -> Any:
     """A structure, which may be given as JSON text, in plain Python types."""
     try:
