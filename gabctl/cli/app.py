@@ -42,6 +42,7 @@ _JOBS = {
     },
     "Change a model": {
         "convert": "convert:convert",
+        "experts": "experts.command:experts",
     },
     "Use a model": {
         "chat": "chat.command:chat",
@@ -167,7 +168,7 @@ def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # The Hub client's own warnings would ignore --quiet; a download that fails is reported like any other error.
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    if sys.argv[1:2] == ["convert"]:  # a cancelled job must not leave gigabytes in a hidden file
+    if sys.argv[1:2] in (["convert"], ["experts"]):  # a cancelled job must not leave gigabytes in a hidden file
         signal.signal(signal.SIGTERM, signal.default_int_handler)
     gc.set_threshold(50_000)  # imports make many objects and little garbage
     status = run(sys.argv[1:])

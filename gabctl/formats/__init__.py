@@ -4,7 +4,7 @@ from gabctl.formats.adapters import adapted_weights, fingerprint, write_adapters
 from gabctl.formats.converter import convert
 from gabctl.formats.families import read_config
 from gabctl.formats.flat import write_flat
-from gabctl.formats.loaded_model import LoadedModel, load_model, placed_weights
+from gabctl.formats.loaded_model import LoadedModel, load_model, placed_weights, runnable
 from gabctl.formats.memory_maps import release, row_major
 from gabctl.formats.model_file import ModelFile, Provenance, StoredModel, cast_releasing, file_name, parts
 from gabctl.formats.reader import open_model_file, read_model

@@ -49,7 +49,7 @@ def _same_tensors(there: ModelFile, stored: StoredModel, options: WriteOptions) 
     return True
 
 
-def _is_there(path: Path, stored: StoredModel, options: WriteOptions) -> bool:
+def is_there(path: Path, stored: StoredModel, options: WriteOptions) -> bool:
     """Whether `path` already holds this model: bit for bit or, if it is yet to be calibrated, by its checksum."""
     dtype, router = options.dtype, options.router
     try:
@@ -104,7 +104,7 @@ def convert(
     if calibrator or result_dtype != "q4":
         stored = replace(stored, calibration=calibrator.checksum(stored) if calibrator else "")
     if not force and files[0].is_file():
-        holds, path = (target.holds, destination) if target.holds else (_is_there, files[0])
+        holds, path = (target.holds, destination) if target.holds else (is_there, files[0])
         if holds(path, stored, options):
             return Conversion(result_dtype, files[0], written=False)
 

@@ -33,7 +33,7 @@ class LoadedModel:
         return self.transformer.config
 
 
-def _runnable(part: ops.Part, dtype: ops.Dtype | None) -> ops.Part:
+def _aligned(part: ops.Part, dtype: ops.Dtype | None) -> ops.Part:
     part = cast_releasing(part, dtype)
     if isinstance(part, np.ndarray) and not part.flags.aligned:  # after a safetensors header that was not padded
         aligned = part.copy("K")
@@ -47,10 +47,20 @@ def placed_weights(stored: StoredModel, dtype: ops.Dtype | None) -> dict[str, op
     for name, tensor in tensors(stored.config).items():
         weight, wanted = weights[name], stored.cast_to(dtype) if tensor.is_matrix else None
         if tensor.stacked and (wanted or isinstance(weight, tuple)):
-            weights[name] = tuple(_runnable(weight[e], wanted) for e in range(stored.config.experts))
+            weights[name] = tuple(_aligned(weight[e], wanted) for e in range(stored.config.experts))
         elif not isinstance(weight, tuple):
-            weights[name] = _runnable(weight, wanted)
+            weights[name] = _aligned(weight, wanted)
     return {name: ops.place(weight) for name, weight in weights.items()}
+
+
+def runnable(
+    stored: StoredModel, dtype: ops.Dtype | None = None, adapters: Mapping[str, np.ndarray] | None = None
+) -> Transformer:
+    """On the current device. It computes in float32 only if its matrices are float32."""
+    owned = {name: ops.own(array) for name, array in (adapters or {}).items()}
+    placed = adapted_weights(placed_weights(stored, dtype), owned)
+    stored.check()  # of what was just cast, or copied to a GPU
+    return Transformer(stored.config, placed, "f32" if (dtype or stored.dtype) == "f32" else "bf16", stored.check)
 
 
 def load_model(name: str | Path | None, dtype: ops.Dtype | None = None) -> LoadedModel:
@@ -64,8 +74,4 @@ def load_model(name: str | Path | None, dtype: ops.Dtype | None = None) -> Loade
             "--dtype q4 on loading rounds without calibration, which loses several times more. "
             "Use --dtype q8, or make a calibrated file once with `gabctl convert MODEL q4.safetensors --dtype q4`."
         )
-    placed = adapted_weights(placed_weights(stored, dtype), {key: ops.own(array) for key, array in adapters.items()})
-    precision: ops.Precision = "f32" if (dtype or stored.dtype) == "f32" else "bf16"
-    stored.check()  # of what was just cast, or copied to a GPU
-    transformer = Transformer(file.config, placed, precision, stored.check)
-    return LoadedModel(transformer, vocabulary, path, file.sampling, tuned_to_chat(file))
+    return LoadedModel(runnable(stored, dtype, adapters), vocabulary, path, file.sampling, tuned_to_chat(file))

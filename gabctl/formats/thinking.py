@@ -8,14 +8,12 @@ from typing import Any
 
 import mlx.core as mx
 
-from gabctl import ops
 from gabctl.formats.memory_maps import release
 from gabctl.formats.model_file import StoredModel
-from gabctl.model import Transformer
 from gabctl.model.transformer import Block, Pass
 from gabctl.tokenizer import BytePairs
 from gabctl.tokenizer.messages import Chat, Message
-lazy from gabctl.formats.loaded_model import placed_weights  # which imports every format
+lazy from gabctl.formats.loaded_model import runnable  # which imports every format
 
 _QUESTION = "What is 12 + 34?"
 _LEAST_PROBABILITY = 0.01  # a marker that was never a target gets thousands of times less
@@ -40,8 +38,7 @@ def may_think(stored: StoredModel) -> bool:
         return True
     prompt = vocabulary.template.prompt(Chat([Message("user", _QUESTION)]))
     with mx.stream(mx.cpu):  # a GPU would need a copy of every weight
-        precision: ops.Precision = "f32" if stored.dtype == "f32" else "bf16"
-        model = Transformer(stored.config, placed_weights(stored, None), precision, stored.check)
+        model = runnable(stored)
         model.blocks = [_releasing(block, stored) for block in model.blocks]
         probabilities = mx.softmax(model.logits(prompt[-stored.config.context :])[-1])
         return bool(probabilities[vocabulary.template.trace.open] > _LEAST_PROBABILITY)

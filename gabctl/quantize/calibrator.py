@@ -13,9 +13,9 @@ from threadpoolctl import threadpool_limits
 
 from gabctl import ops, threads
 from gabctl.errors import InputError
-from gabctl.formats import StoredModel, fingerprint, placed_weights, release
+from gabctl.formats import StoredModel, fingerprint, release
 from gabctl.formats.memory_maps import arrays_of
-from gabctl.model import ModelConfig, Transformer, tensors
+from gabctl.model import ModelConfig, tensors
 from gabctl.progress import ShowProgress, no_progress
 from gabctl.quantize.bits import choose_bits
 from gabctl.quantize.moments import NOT_FINITE, Walk, chunks
@@ -68,10 +68,8 @@ class Calibrator:
             return self._given
         if len(self._given):
             log.info(f"The text is shorter than {count * length:,} tokens, so the model's own samples fill it up.")
-        model = Transformer(stored.config, placed_weights(stored, "q8"), "bf16", stored.check)
-        chats = stored.provenance.tuned_to_chat is not False
         with self._progress("Sampling text to calibrate on", missing * length, "tokens") as advance:
-            return np.concatenate([self._given, sample_text(model, stored.vocabulary, chats, missing, advance)])
+            return np.concatenate([self._given, sample_text(stored, (missing, length), advance)])
 
     def _rounded(
         self, stored: StoredModel, text: np.ndarray, bits: Mapping[str, int], pool: Executor

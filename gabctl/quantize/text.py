@@ -9,9 +9,9 @@ import numpy as np
 from gabctl import ops
 from gabctl.data import Continuation, Reading, is_shard_folder, open_shards, read_documents
 from gabctl.errors import InputError
-from gabctl.formats import ModelFile
+from gabctl.formats import ModelFile, StoredModel, runnable
 from gabctl.formats.reader import own_vocabulary
-from gabctl.model import ModelConfig, Transformer
+from gabctl.model import ModelConfig
 from gabctl.quantize.moments import NOT_FINITE
 from gabctl.tokenizer import Chat, Message, Vocabulary
 
@@ -79,11 +79,10 @@ def _openings(vocabulary: Vocabulary | None, chats: bool, length: int) -> list[l
     return [ids[: length // 2] for ids in openings]
 
 
-def sample_text(
-    model: Transformer, vocabulary: Vocabulary | None, chats: bool, count: int, advance: Callable[[int], None]
-) -> np.ndarray:
+def sample_text(stored: StoredModel, shape: tuple[int, int], advance: Callable[[int], None]) -> np.ndarray:
     """Rows of ids from the model's whole distribution. A row goes on past the end of a reply or a document."""
-    length = text_shape(model.config)[1]
+    model, (count, length) = runnable(stored, "q8"), shape
+    vocabulary, chats = stored.vocabulary, stored.provenance.tuned_to_chat is not False
     size, random = vocabulary.size if vocabulary else model.config.vocab, np.random.default_rng(0)
     rows = np.full((count, length), -1, np.int32)
     rows[:, 0] = random.integers(size, size=count)

@@ -58,7 +58,7 @@ def divergence(first, second, text):
 
 
 def own_text(stored, rows):
-    return sample_text(Transformer.from_stored(stored.config, stored.weights), None, False, rows, lambda count: None)
+    return sample_text(stored, (rows, text_shape(stored.config)[1]), lambda count: None)
 
 
 @given(rows=st.integers(1, 70), columns=st.integers(1, 200), bits=st.sampled_from(ops.CODE_BITS))

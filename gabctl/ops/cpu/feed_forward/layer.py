@@ -59,6 +59,7 @@ def mixture(
     # are two thirds of it, are not kept: the backward pass sorts x again, and takes the shares'
     # gradient from the hidden layer.
     frozen = not isinstance(weights.down, Trained)
+    observe, observed = routing and routing.observe, []  # the kernels fill those arrays only after `forward`
 
     def forward(x: np.ndarray, residual: np.ndarray) -> Any:
         y, out = new_output(tokens, dim)
@@ -73,6 +74,8 @@ def mixture(
         down = Projection(Operand(hidden.values, precision), weights.down, routes.offsets)
         outputs: Any = down.take()
         routes.combine(outputs, residual, out, weighted=True)
+        if observe:
+            observed.append((routes.routes, outputs))
         if frozen:
             outputs = None
             hidden.keep_input(None)
@@ -94,4 +97,7 @@ def mixture(
         return [y, *routes.stats], backward
 
     y, *stats = attach(forward, x, residual)
+    if observe:
+        chosen, outputs = observed.pop()
+        observe(chosen.experts, chosen.shares, np.sqrt(np.einsum("ij,ij->i", outputs, outputs))[chosen.sorted_rows])
     return y, RoutingStats(*stats) if stats else None

@@ -1,0 +1,1 @@
+"""`gabctl experts` and its subcommands."""

@@ -1,0 +1,1 @@
+"""Looking into a mixture of experts, growing one from a dense model, and pruning one."""
