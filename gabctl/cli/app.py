@@ -34,6 +34,7 @@ _JOBS = {
         "recipe": "recipe.command:recipe",
         "pretrain": "train:pretrain",
         "finetune": "train:finetune",
+        "sweep": "sweep:sweep",
     },
     "Measure": {
         "eval": "evaluate.command:evaluate",
