@@ -64,7 +64,7 @@ class Health(msgspec.Struct):
             if self.stretch.steps and (self.step % stretch_steps(recipe) == 0 or self.step == recipe.train.steps):
                 found |= self._end_stretch(line, recipe)
         if held_out:
-            found |= self._turned(held_out, recipe)
+            found |= self._turned(held_out, "reward" if "val_reward" in line else "loss", recipe)
         new = {}
         for name, text in found.items():
             if not {name, "diverged"} & set(self.said):  # whatever follows a divergence is only its symptom
@@ -113,20 +113,20 @@ class Health(msgspec.Struct):
             cause = f"{dead.sum()} of {dead.size} experts no longer get tokens, {dead[block].sum()} of them in block {block}"
             yield (
                 "dead_experts",
-                _advice(cause, f"routing.balance_loss={max(10 * recipe.routing.balance_loss, 0.01):.2g}"),
+                _advice(cause, f"routing.balance_loss={max(10 * recipe.routing.balance_loss, 0.1):.2g}"),
             )
 
-    def _turned(self, now: HeldOut, recipe: Recipe) -> Findings:
+    def _turned(self, now: HeldOut, measure: str, recipe: Recipe) -> Findings:
         """A run that keeps its best step needs no advice."""
         lowest, ratio = self.lowest_held_out, now.ratio
         if not math.isfinite(ratio.value):
             return
-        if not lowest or lowest.counts != now.counts or ratio.value < lowest.ratio.value:
+        if not lowest or ratio.value < lowest.ratio.value:
             self.lowest_held_out = now
-        elif not recipe.train.keep_best and len(now.counts) >= _FEWEST_EXAMPLES:
+        elif not recipe.train.keep_best and lowest.counts == now.counts and len(now.counts) >= _FEWEST_EXAMPLES:
             rise, error = ratio.minus(lowest.ratio)
             if rise > max(_STANDARD_ERRORS * error, _CLEAR_RISE):
-                cause = f"the held-out loss has turned: it is {rise:.2f} above that of step {lowest.step:,}"
+                cause = f"the held-out {measure} has turned: it is {rise:.2f} worse than at step {lowest.step:,}"
                 yield "turned", _advice(cause, "train.keep_best=true")
 
 

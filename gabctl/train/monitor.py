@@ -32,11 +32,12 @@ class Monitor:
             self._events.add(line)
         for text in faults.values():
             log.warning(f"step {line['step']:,}: {text}")
-        if measured and "model_step" in line:
-            self._keep(measured if line["model_step"] == line["step"] else self._health.lowest_held_out)
+        for kept in measured, self._health.lowest_held_out:
+            if kept and kept.step == line.get("model_step"):
+                self._keep(kept)
+                break
 
-    def _keep(self, held_out: HeldOut | None) -> None:
+    def _keep(self, held_out: HeldOut) -> None:
         """The model's held-out losses by example, which let two runs be compared in pairs."""
-        if held_out:
-            with self._run.publishing(self._run.held_out) as path, write_whole(path) as file:
-                file.write(msgspec.json.encode({"version": VERSION} | msgspec.structs.asdict(held_out)))
+        with self._run.publishing(self._run.held_out) as path, write_whole(path) as file:
+            file.write(msgspec.json.encode({"version": VERSION} | msgspec.structs.asdict(held_out)))
