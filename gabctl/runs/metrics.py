@@ -27,7 +27,7 @@ def _is_number(value: object) -> bool:
 
 
 def figures(metrics: Metrics) -> dict[str, float]:
-    """A line's finite numbers by name. The experts' load becomes that of the busiest and the idlest, over an even one."""
+    """A line's finite numbers by name. The load becomes the busiest and the idlest expert's, over an even one."""
     named = {name: value for name, value in metrics.items() if name not in ("step", "model_step")}
     if "reward" in metrics:  # a policy gradient's loss measures nothing
         named.pop("loss", None)

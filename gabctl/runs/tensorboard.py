@@ -23,7 +23,7 @@ def require_tensorboard() -> None:
 
 
 class EventFile:
-    """Each sitting writes it anew from `metrics.jsonl`, so no step is missing or there twice, however the last ended."""
+    """Each sitting writes it anew from `metrics.jsonl`, so that even after a crash each step is there once."""
 
     def __init__(self, run: RunWriter, steps: int) -> None:
         self._run, self._every = run, min(max(steps // _POINTS, 1), _LONGEST_GAP)

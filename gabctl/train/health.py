@@ -109,12 +109,9 @@ class Health(msgspec.Struct):
         even = 1 / load.shape[1]
         dead = (load < _DEAD * even) & (np.array(self.first_load) > _ALIVE * even)
         if dead.mean() >= _MANY_DEAD and not recipe.lora.rank:
-            block = dead.sum(axis=1).argmax()
-            cause = f"{dead.sum()} of {dead.size} experts no longer get tokens, {dead[block].sum()} of them in block {block}"
-            yield (
-                "dead_experts",
-                _advice(cause, f"routing.balance_loss={max(10 * recipe.routing.balance_loss, 0.1):.2g}"),
-            )
+            cause = f"{dead.sum()} of the {dead.size} experts in all blocks no longer get tokens"
+            stronger = max(10 * recipe.routing.balance_loss, 0.1)
+            yield "dead_experts", _advice(cause, f"routing.balance_loss={stronger:.2g}")
 
     def _turned(self, now: HeldOut, measure: str, recipe: Recipe) -> Findings:
         """A run that keeps its best step needs no advice."""
