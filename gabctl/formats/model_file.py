@@ -59,7 +59,7 @@ def model_dtype(weights: Mapping[str, ops.Stored | Heads]) -> str:
     return "q4" if any(ops.BITS[kind] < 8 for kind in kinds.values()) else kinds[EMBEDDING]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class StoredModel:
     """Weights by their names in `model.tensors`, as NumPy arrays that may be read-only maps of a file."""
 

@@ -5,18 +5,20 @@ it, but a model that never saw a trace would not close one, and its whole answer
 """
 
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import mlx.core as mx
 
+from gabctl.formats.loaded_model import runnable
 from gabctl.formats.memory_maps import release
 from gabctl.formats.model_file import StoredModel
 from gabctl.model.transformer import Block, Pass
 from gabctl.tokenizer import BytePairs
 from gabctl.tokenizer.messages import Chat, Message
-lazy from gabctl.formats.loaded_model import runnable  # which imports every format
 
 _QUESTION = "What is 12 + 34?"
 _LEAST_PROBABILITY = 0.01  # a marker that was never a target gets thousands of times less
+_answers = WeakKeyDictionary[StoredModel, bool]()  # an export may ask twice, and each answer takes a forward pass
 
 
 def _releasing(block: Block, stored: StoredModel) -> Any:
@@ -32,6 +34,12 @@ def _releasing(block: Block, stored: StoredModel) -> Any:
 
 
 def may_think(stored: StoredModel) -> bool:
+    if stored not in _answers:
+        _answers[stored] = _opens_traces(stored)
+    return _answers[stored]
+
+
+def _opens_traces(stored: StoredModel) -> bool:
     """An open model's own template knows. With Gab's, the model must sometimes open a trace unasked."""
     vocabulary = stored.vocabulary
     if not (isinstance(vocabulary, BytePairs) and vocabulary.can_chat and vocabulary.template.trace):

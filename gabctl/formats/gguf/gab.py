@@ -38,10 +38,6 @@ _TWO_UNITS = _Unit(1.4164, 0.0157, 2.00511 / 1.4164), _Unit(1.1777, 0.0308, -1.0
 _ONE_UNIT = (_Unit(1.78, 0, 1 / 1.78),)
 
 
-def _rounded_up(size: int, step: int) -> int:
-    return size + -size % step
-
-
 def _padded(values: np.ndarray, size: int, fill: float = 0) -> np.ndarray:
     return np.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, size - values.shape[-1])], constant_values=fill)
 
@@ -54,9 +50,10 @@ class _Wider:
 
     def __init__(self, stored: StoredModel) -> None:
         self.stored, self.config = stored, (config := stored.config)
-        self.width = _rounded_up(max(config.dim + 1, config.heads * config.head_dim), lcm(config.head_dim, BLOCK))
+        needed = max(config.dim + 1, config.heads * config.head_dim)
+        self.width = needed + -needed % lcm(config.head_dim, BLOCK)
         self.added = self.width - config.dim
-        self.hidden = _rounded_up(config.hidden, BLOCK)
+        self.hidden = config.hidden + -config.hidden % BLOCK
         self.made: dict[str, Tiled | np.ndarray] = {}
 
     def reading(self, gain: np.ndarray) -> Filler | None:

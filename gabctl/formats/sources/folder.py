@@ -8,13 +8,13 @@ from pathlib import Path
 from gabctl.errors import InputError
 from gabctl.formats.families.spelling import MisfitError
 from gabctl.formats.flat import FLAT
-from gabctl.formats.registry import FORMATS, format_of, open_weights
+from gabctl.formats.registry import READABLE, format_of, open_weights
 from gabctl.formats.safetensors.model import INDEX_SUFFIX
 from gabctl.runs.folder import MODEL_FILE
 
 log = logging.getLogger(__name__)
 
-_WEIGHTS_ENDINGS = tuple(ending for format in FORMATS if format.open for ending in format.found_as or format.suffixes)
+_WEIGHTS_ENDINGS = tuple(ending for format in READABLE for ending in format.found_as or format.suffixes)
 
 
 def _preferred(candidates: list[str], place: object) -> str:

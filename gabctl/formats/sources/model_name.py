@@ -47,7 +47,8 @@ def _named(name: str | Path, progress: ShowProgress) -> Path:
             f"{name} does not exist. Name a weights file, a model folder, a run, or a Hub repository as "
             "OWNER/NAME or OWNER/NAME:FILE."
         )
-    refuse_export(path)
+    if not Run(path).exists():
+        refuse_export(path)
     if not path.is_dir():
         return path
     if model := _in_folder(path):
