@@ -77,7 +77,7 @@ WorkersOption = Annotated[
 class OwnFlags(NamedTuple):
     """What the flags that only one command has amount to."""
 
-    keys: Mapping[str, Any] = {}  # of the recipe, as `--set` names them; an empty one is not given
+    keys: Mapping[str, Any] = {}  # of the recipe, as `--set` names them; None is not given
     options: Mapping[str, str] = {}  # by flag name: what no recipe may give
 
 
@@ -90,7 +90,8 @@ def flags_as_changes(
     keys: dict[str, Any] = {"data.path": data[0]} if len(data) == 1 else {"data.files": data}
     keys |= {f"data.{key}": getattr(reading, key) for key in READING_KEYS}
     keys["train.from"] = None if start is None else str(choose_model(start))
-    return [f"{key}={toml_value(value)}" for key, value in (keys | dict(own_keys)).items() if value]
+    keys = {key: value or None for key, value in keys.items()} | dict(own_keys)
+    return [f"{key}={toml_value(value)}" for key, value in keys.items() if value is not None]
 
 
 def _show_plan(request: Request, folder: Path, workers: int, as_json: bool) -> None:
@@ -179,7 +180,7 @@ def training_command(kind: Kind, summary: str, flags: Callable[..., OwnFlags], d
         ops.use_device(device)
         if device == "auto" and (advice := checkup.gpu_advice()):
             output.warn(advice)
-        keys = {**own.keys, "train.tensorboard": tensorboard}
+        keys = {**own.keys, "train.tensorboard": tensorboard or None}
         changes = [*(changes or []), *flags_as_changes(start, data or [], reading, keys)]
         if recipe is None and start is None and kind == "pretrain":
             raise InputError("name a recipe, as in `gabctl pretrain mini`, or a model to go on from with --from.")
@@ -209,9 +210,16 @@ def training_command(kind: Kind, summary: str, flags: Callable[..., OwnFlags], d
     return command
 
 
-pretrain = training_command(
-    "pretrain", "Train a model on text. The same command resumes a stopped run.", lambda: OwnFlags()
-)
+def _teacher(
+    teacher: Annotated[
+        str | None,
+        typer.Option(metavar="MODEL", help="Also match the predictions of this model, which has the same vocabulary."),
+    ] = None,
+) -> OwnFlags:
+    return OwnFlags({"train.teacher": None if teacher is None else str(choose_model(teacher))})
+
+
+pretrain = training_command("pretrain", "Train a model on text. The same command resumes a stopped run.", _teacher)
 finetune = training_command(
-    "finetune", "Train a model on conversations, scoring only the assistant's replies.", lambda: OwnFlags()
+    "finetune", "Train a model on conversations, scoring only the assistant's replies.", _teacher
 )

@@ -27,10 +27,11 @@ class Batch(NamedTuple):
     real: mx.array | None = None  # bool: False for padding
     shared: mx.array | None = None  # int32: how many of the row's first tokens each token's conversation opens with
     most_scored: int = 0  # a bound on the scored tokens, if one is known. Each new value compiles again on a GPU
+    holes: mx.array | None = None  # int32 `[rows, length, 2]`: the other replies to its prompt, which each token skips
 
     @property
     def rows(self) -> ops.Rows:
-        return ops.Rows(self.ids.shape[0], self.starts, self.shared)
+        return ops.Rows(self.ids.shape[0], self.starts, self.shared, self.holes)
 
 
 class Losses(NamedTuple):
@@ -50,12 +51,6 @@ class Pass:
 
     def dropout_at(self, site: int) -> ops.Dropout | None:
         return self.dropout and self.dropout.at(site)
-
-    def routing_stats(self) -> ops.RoutingStats | None:
-        if not self.stats:
-            return None
-        balance, z, load = (mx.stack(list(per_block)) for per_block in zip(*self.stats, strict=True))
-        return ops.RoutingStats(balance.mean(), z.mean(), load)
 
 
 class Norm:
@@ -181,24 +176,33 @@ class Transformer:
             h = block(h, run)
         return _scaled(self.final_norm(h), 1 / config.logits_divisor)
 
-    def training_losses(self, batch: Batch, scale: mx.array, capacity_factor: float, seed: mx.array) -> Losses:
-        """`scale` times the summed cross-entropy, with training's routing and with dropout from a uint32 `seed`."""
+    def training_states(
+        self, batch: Batch, capacity_factor: float = 0.0, seed: mx.array | None = None
+    ) -> tuple[mx.array, ops.RoutingStats | None]:
+        """Each token's final state and how a mixture routed, with dropout if there is a uint32 `seed`."""
         routing = ops.Routing(capacity_factor, None if batch.real is None else batch.real.flatten())
-        dropout = ops.Dropout(self.config.dropout, seed) if self.config.dropout else None
+        dropout = ops.Dropout(self.config.dropout, seed) if self.config.dropout and seed is not None else None
         run = Pass(batch.rows, self.precision, routing, dropout)
-        h, targets = ops.scored_only(self(batch.ids.flatten(), run), batch.targets.flatten(), batch.most_scored)
-        cross_entropy = ops.cross_entropy(h, self.output, targets, scale, self.precision)
-        return Losses(cross_entropy, run.routing_stats())
+        h = self(batch.ids.flatten(), run)
+        if not run.stats:
+            return h, None
+        balance, z, load = (mx.stack(list(per_block)) for per_block in zip(*run.stats, strict=True))
+        return h, ops.RoutingStats(balance.mean(), z.mean(), load)
+
+    def training_losses(self, batch: Batch, scale: mx.array, capacity_factor: float, seed: mx.array) -> Losses:
+        """`scale` times the summed cross-entropy."""
+        h, routing = self.training_states(batch, capacity_factor, seed)
+        h, targets = ops.scored_only(h, batch.targets.flatten(), batch.most_scored)
+        return Losses(ops.cross_entropy(h, self.output, targets, scale, self.precision), routing)
 
     def training_logprobs(self, batch: Batch, temperature: float = 1.0) -> tuple[mx.array, ops.RoutingStats | None]:
         """Each target's log-probability, `[rows, length]` with 0 where nothing is scored, and how a mixture routed.
 
         They are those of inference, with no dropout and no assignment dropped. The gradient follows any use of them.
         """
-        run = Pass(batch.rows, self.precision, ops.Routing(0.0, None if batch.real is None else batch.real.flatten()))
-        h = _scaled(self(batch.ids.flatten(), run), 1 / temperature)
-        logprobs = ops.logprobs(h, self.output, batch.targets.flatten(), self.precision)
-        return logprobs.reshape(batch.ids.shape), run.routing_stats()
+        h, routing = self.training_states(batch)
+        logprobs = ops.logprobs(_scaled(h, 1 / temperature), self.output, batch.targets.flatten(), self.precision)
+        return logprobs.reshape(batch.ids.shape), routing
 
     def token_losses(self, batch: Batch) -> mx.array:
         """Each target's loss, `[rows, length]`, with 0 where nothing is scored. No token is dropped.
@@ -215,7 +219,7 @@ class Transformer:
 
     def hidden(self, batch: Batch) -> mx.array:
         """Each token's final state, `[tokens, dim]`, for callers that want the logits of a few tokens at a time."""
-        return self(batch.ids.flatten(), Pass(batch.rows, self.precision))
+        return self._checked(self(batch.ids.flatten(), Pass(batch.rows, self.precision)))
 
     def unembed(self, h: mx.array) -> mx.array:
         """The logits of final states."""

@@ -25,7 +25,7 @@ from gabctl.ops.backend import Device, current_device, gpu_available, kernels_ru
 from gabctl.ops.casting import cast, cast_part
 from gabctl.ops.definitions.arrays import own, zeros
 from gabctl.ops.definitions.attention import DECODE_TOKENS, attention, copy_cache, decoder
-from gabctl.ops.definitions.cross_entropy import cross_entropy, logprobs, scored_only
+from gabctl.ops.definitions.cross_entropy import Teacher, cross_entropy, distillation, logprobs, scored_only
 from gabctl.ops.definitions.feed_forward import feed_forward, mixture
 from gabctl.ops.definitions.linear import embed, linear, matmul, place
 from gabctl.ops.definitions.muon import MuonStep, muon

@@ -85,6 +85,9 @@ class Rows:
     # int32 [count, length], with `starts`: how many of its row's first tokens each token's conversation also opens
     # with. They are not repeated: it attends to them where they are, and its positions count on from them.
     shared: mx.array | None = None
+    # int32 [count, length, 2], with `starts`: the positions from and below which each token's conversation holds other
+    # replies to its prompt. It neither attends to them nor counts them, so the prompt is computed once for all.
+    holes: mx.array | None = None
 
 
 @dataclass(eq=False)

@@ -24,6 +24,7 @@ class Identity(msgspec.Struct, frozen=True):
     start: str
     defaulted: tuple[str, ...] | None = None  # the recipe's keys that were worked out; version 1 does not say
     shards: str = ""  # the key of the shards that the run made, if its data came as files
+    teacher: str = ""
     version: int = VERSION
 
 

@@ -75,7 +75,9 @@ def estimate(parameters: Parameters) -> Budget:
     disk = settings.keep_checkpoints * checkpoint + max(checkpoint, model) + bool(settings.keep_best) * trained
     disk += settings.steps * (_METRICS_LINE_BYTES + 8 * parameters.model.config.experts)
     return Budget(
-        parameters.frozen_bytes + 2 * trained + optimizer, _activation_bytes(parameters.model, settings), disk
+        parameters.frozen_bytes + parameters.held_bytes + 2 * trained + optimizer,
+        _activation_bytes(parameters.model, settings),
+        disk,
     )
 
 

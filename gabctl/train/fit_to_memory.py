@@ -9,8 +9,8 @@ from msgspec.structs import replace as changed
 from gabctl import ops
 from gabctl.formats import StoredModel
 from gabctl.model import ModelConfig, count_parameters
-from gabctl.runs.folder import Kind
 from gabctl.train import budget
+from gabctl.train.methods.base import Method
 from gabctl.train.parameters import choose_parameters
 from gabctl.train.recipe import Recipe, defaults
 from gabctl.train.recipe.schema import Notes
@@ -36,28 +36,28 @@ def light_row(config: ModelConfig) -> int:
     return _CPU_ACTIVATIONS // with_logits if ops.current_device() == "cpu" else config.context
 
 
-def _with_micro_batch(model: StoredModel, recipe: Recipe, workers: Workers) -> tuple[Recipe, int]:
+def _with_micro_batch(model: StoredModel, recipe: Recipe, method: Method, workers: Workers) -> tuple[Recipe, int]:
     """The default is halved until it fits, down to one row. Also returns the memory that it then needs."""
     tokens = recipe.train.micro_tokens or defaults.largest_micro_batch(recipe.train, workers.total)
     smallest = recipe.train.micro_tokens or recipe.train.longest_context
     most = _CPU_ACTIVATIONS if recipe.lora.rank and ops.current_device() == "cpu" else math.inf
     while True:
         fitted = changed(recipe, train=changed(recipe.train, micro_tokens=tokens))
-        needs = budget.estimate(choose_parameters(model, fitted, ""))
+        needs = budget.estimate(choose_parameters(model, fitted, "", method.held_bytes))
         fits = needs.memory * workers.local <= budget.memory_available() and needs.activations <= most
         if fits or tokens <= smallest:
             return fitted, needs.memory * workers.local
         tokens = max(tokens // 2, smallest)
 
 
-def fit(model: StoredModel, recipe: Recipe, kind: Kind, data_tokens: int, workers: Workers, notes: Notes) -> Recipe:
+def fit(model: StoredModel, recipe: Recipe, method: Method, workers: Workers, notes: Notes) -> Recipe:
     """The recipe with its [lora] table and its micro-batch worked out."""
     rank = recipe.lora.rank
     if rank == "auto":
-        _, memory = _with_micro_batch(model, defaults.with_adapters(recipe, kind, 0), workers)
+        _, memory = _with_micro_batch(model, defaults.with_adapters(recipe, 0, tunes=method.tunes), method, workers)
         if memory > _SPARE_MEMORY * budget.memory_available():
             rank, reason = _RANK, f"all weights would take {memory / 1e9:,.1f} GB of memory"
-        elif data_tokens < _LITTLE_DATA and count_parameters(model.config) >= _LARGE_MODEL:
+        elif method.tokens < _LITTLE_DATA and count_parameters(model.config) >= _LARGE_MODEL:
             rank, reason = _RANK, "they learn this much data as well as all weights do, and sooner"
         else:
             rank, reason = 0, "they fit the memory"
@@ -65,4 +65,4 @@ def fit(model: StoredModel, recipe: Recipe, kind: Kind, data_tokens: int, worker
             ("LoRA adapters", "0 trains all weights") if rank else ("All weights", f"{_RANK} trains adapters")
         )
         notes.append((logging.INFO, f"{choice} are trained, because {reason}. --set lora.rank={other}."))
-    return _with_micro_batch(model, defaults.with_adapters(recipe, kind, rank), workers)[0]
+    return _with_micro_batch(model, defaults.with_adapters(recipe, rank, tunes=method.tunes), method, workers)[0]

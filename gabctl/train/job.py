@@ -93,6 +93,11 @@ def resolve(
     settled = overlay(method_type.defaults, overlay(given, earlier.inherited(defaulted)) if earlier else given)
     recipe = defaults.with_keep_best(to_recipe(settled), suited=method_type.tunes and "train.steps" in defaulted)
 
+    if recipe.train.teacher and not method_type.teachable:
+        raise InputError(f"{kind} takes no teacher. Leave out train.teacher, or use it with `gabctl finetune`.")
+    if "teacher_share" in given.get("train", {}) and not recipe.train.teacher:
+        raise InputError("train.teacher_share has no teacher to go with. Name one with --teacher.")
+
     # The starting model and the data, which decide the shape.
     needs_start = method_type.tunes or recipe.lora.rank or (file in built_in().values() and "model" not in tables)
     recipe, base = _with_start(recipe, notes, needed=bool(needs_start), dry=dry)
@@ -107,12 +112,12 @@ def resolve(
 
     # Each of these defaults depends on those before it.
     recipe = method.plan(recipe, config, by_passes=not given.get("train", {}).keys() & {"steps", "tokens"})
-    recipe = defaults.with_routing(fit(model, recipe, kind, method.tokens, workers, notes), settled.get("routing", {}))
+    recipe = defaults.with_routing(fit(model, recipe, method, workers, notes), settled.get("routing", {}))
     lr = recipe.optimizer.lr or float(f"{method.learning_rate(recipe):.2g}")
     recipe = changed(recipe, optimizer=changed(recipe.optimizer, lr=lr))
 
     start = fingerprint(base) if base and not dry else ""
-    identity = Identity(kind, data.fingerprints, start, defaulted, data.shards)
+    identity = Identity(kind, data.fingerprints, start, defaulted, data.shards, data.teacher)
     return Job(recipe, choose_parameters(model, recipe, start, method.held_bytes), method, identity, notes)
 
 

@@ -122,7 +122,9 @@ class Loop:
         if lesson is None:
             return False
         seed = self.settings.seed << 64 | number
-        result = self.trainer.step(lesson.batches, lr, seed=seed, total=lesson.total, stop=self.stop)
+        result = self.trainer.step(
+            lesson.batches, lr, seed=seed, total=lesson.total, complete=lesson.complete, stop=self.stop
+        )
         if result is None:
             return False
 

@@ -7,9 +7,11 @@ from gabctl.runs.folder import Identity, Run
 from gabctl.train.recipe import Recipe, Tables, differences, overlay, read_tables, to_recipe, values
 from gabctl.train.recipe.schema import READING_KEYS
 
-# Keys that may differ on a resume. Data and starting weights are compared by content, wherever they lie.
+# Keys that may differ on a resume. Data and other models are compared by content, wherever they lie.
 _FREE_KEYS = {"train.checkpoint_minutes", "train.keep_checkpoints", "train.stall_seconds", "train.from"}
-_FREE_KEYS |= {"train.tensorboard"} | {f"data.{key}" for key in ("path", "files", "val_fraction", *READING_KEYS)}
+_FREE_KEYS |= {"train.tensorboard", "train.teacher"} | {
+    f"data.{key}" for key in ("path", "files", "val_fraction", *READING_KEYS)
+}
 _EVALUATION_KEYS = {"train.eval_every", "train.eval_tokens"}
 
 
@@ -62,6 +64,9 @@ class RunSpec(NamedTuple):
         if identity.start != new.identity.start:
             then, now = (side.train.start or "no model" for side in (recipe, new.recipe))
             changes["start"] = f"the weights from {now} are not those that came from {then}"
+        if identity.teacher != new.identity.teacher:
+            then, now = (side.train.teacher or "none" for side in (recipe, new.recipe))
+            changes["teacher"] = f"the teacher ({now}) is not the one that it was ({then})"
         return changes | {key: phrase for key, phrase in differences(recipe, new.recipe).items() if key not in free}
 
     def refusal(self, new: RunSpec, *, extend: bool) -> tuple[str, str] | None:

@@ -138,8 +138,9 @@ def _resolve_for(run: RunWriter, request: Request, sitting: Sitting, workers: Wo
             raise InputError(f"{cause}\n{advice}, choose another -o, or pass --restart to move the old run aside.")
         log.info(cause)
         job, earlier = resolved(), None
-    if job.recipe.train.start and Path(job.recipe.train.start).is_relative_to(run.folder.resolve()):
-        raise InputError(f"the starting model lies in {run.folder}, which this run would write to. Choose another -o.")
+    for role, model in ("starting model", job.recipe.train.start), ("teacher", job.recipe.train.teacher):
+        if model and Path(model).is_relative_to(run.folder.resolve()):
+            raise InputError(f"the {role} lies in {run.folder}, which this run would write to. Choose another -o.")
     return job, earlier
 
 

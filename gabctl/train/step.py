@@ -46,7 +46,7 @@ class Trainer:
         self.config, self.weights, self.recipe = config, weights, recipe
         self._assemble = parameters.assembler() if parameters else dict
         self._check = parameters.check if parameters else lambda: None
-        self._objective, self.team = objective or NextToken(recipe), team or Team()
+        self.objective, self.team = objective or NextToken(recipe), team or Team()
         self._optimizer = make_optimizer(recipe)
         self._shapes = shapes = {name: weight.shape for name, weight in weights.items()}
         self.state = state or {name: zeros(tree) for name, tree in self._optimizer.state_shapes(shapes).items()}
@@ -76,11 +76,11 @@ class Trainer:
         self, batch_type: type, weights: ops.Tree, scale: mx.array, share: mx.array, seed: mx.array, *arrays: mx.array
     ) -> tuple[mx.array, ops.Tree]:
         """What one micro-batch, which is `share` of the step, adds to the step's loss, and what it reports."""
-        loss, metrics, routing = self._objective.loss(self._model(weights), batch_type(*arrays), scale, seed)
+        loss, metrics, routing = self.objective.loss(self._model(weights), batch_type(*arrays), scale, seed)
         if routing is None:
-            return loss, metrics | {"loss": loss}
+            return loss, {"loss": loss} | metrics
         routing_loss = self.recipe.routing.balance_loss * routing.balance + self.recipe.routing.z_loss * routing.z
-        return loss + share * routing_loss, metrics | {"loss": loss} | routing._asdict()
+        return loss + share * routing_loss, {"loss": loss} | metrics | routing._asdict()
 
     def _metrics(self, report: ops.Tree, batch: Any, share: float) -> dict[str, Any]:
         """What one micro-batch adds to the step's metrics."""
@@ -104,22 +104,25 @@ class Trainer:
         *,
         seed: int = 0,
         total: int | None = None,
+        complete: Callable[[Any], Any] | None = None,
         stop: Callable[[], bool] = bool,
     ) -> StepResult | None:
         """One update from these micro-batches. Every worker is given all of them, and computes its own share.
 
         `seed` chooses the dropout. The loss is a mean over `total`, if that is more than the batches hold.
+        `complete` adds to a micro-batch what is too costly to make on every worker, or for all of them at once.
         Once `stop()` holds on any worker, the step is abandoned and None is returned.
         """
         if not batches:
             return None if any(self.team.gather(stop(), "step")) else StepResult(0.0, 0.0, True, {})
-        counts = [self._objective.count(batch) for batch in batches]
+        counts = [self.objective.count(batch) for batch in batches]
         shares, scale, reports = [own / sum(counts) for own in counts], 1 / (total or sum(counts)), {}
         for index in self.team.share(len(batches), stop):
             dropout_seed = np.random.SeedSequence([seed, index]).generate_state(1)[0]
             inputs = mx.array(scale), mx.array(shares[index]), mx.array(int(dropout_seed), mx.uint32)
-            add = self._accumulator(type(batches[index]))
-            reports[index], self._gradients = add(self.weights, self._gradients, *inputs, *batches[index])
+            batch = complete(batches[index]) if complete else batches[index]
+            add = self._accumulator(type(batch))
+            reports[index], self._gradients = add(self.weights, self._gradients, *inputs, *batch)
         self._check()
         mine = {index: self._metrics(report, batches[index], shares[index]) for index, report in reports.items()}
         if (parts := self.team.collect(mine, len(batches), "step")) is None:

@@ -45,7 +45,9 @@ def read_documents(
 
 
 def _prepared(inputs: Sequence[str | Path], reading: Reading, vocabulary: Vocabulary | None = None) -> Iterator[Any]:
-    corpus = Corpus(find_inputs((), reading, inputs).val_sources, reading, vocabulary)
+    """Of a data set with several splits, only `reading.training` takes the training split."""
+    found = find_inputs(inputs, reading).sources if reading.training else find_inputs((), reading, inputs).val_sources
+    corpus = Corpus(found, reading, vocabulary)
     with ThreadPool() as pool:
         for batch in corpus.batches(pool):
             yield from batch.rows.prepared if len(batch.rows) else ()

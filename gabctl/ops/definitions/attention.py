@@ -71,11 +71,13 @@ def _join_heads(mixed: mx.array) -> mx.array:
 
 
 def _attend_rows(qkv: list[mx.array], weights: AttentionWeights, rows: Rows, dropout: Dropout | None) -> mx.array:
-    if rows.starts is None or rows.shared is None:
+    if rows.starts is None or (rows.shared is None and rows.holes is None):
         q, k, v = _split_heads(qkv, weights, rows.count, 0)
     else:  # RoPE takes an offset for each row, so each token becomes a row while it is rotated
-        offsets = (rows.shared + mx.arange(rows.starts.shape[1]) - rows.starts).flatten()
-        rotated = _split_heads(qkv, weights, len(offsets), mx.stop_gradient(offsets))
+        offsets = mx.arange(rows.starts.shape[1]) - rows.starts + (0 if rows.shared is None else rows.shared)
+        if rows.holes is not None:
+            offsets = offsets - (rows.holes[..., 1] - rows.holes[..., 0])
+        rotated = _split_heads(qkv, weights, offsets.size, mx.stop_gradient(offsets.flatten()))
         q, k, v = (part.reshape(*rows.starts.shape, -1, weights.head_dim).swapaxes(1, 2) for part in rotated)
     scale = _scale(weights)
     if rows.starts is None and dropout is None:
@@ -84,6 +86,8 @@ def _attend_rows(qkv: list[mx.array], weights: AttentionWeights, rows: Rows, dro
     visible = positions[:, None] >= positions
     if rows.starts is not None:
         visible = visible & (positions >= rows.starts[:, None, :, None])
+    if rows.holes is not None:
+        visible = visible & ((positions < rows.holes[:, None, :, :1]) | (positions >= rows.holes[:, None, :, 1:]))
     if rows.shared is not None:
         visible = visible | (positions < rows.shared[:, None, :, None])
     if dropout is None:

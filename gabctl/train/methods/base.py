@@ -40,6 +40,7 @@ class Data(NamedTuple):
     fingerprints: tuple[str, ...] = ()  # a run goes on only while these stay the same
     vocabulary: Vocabulary | None = None  # if the data brings its own
     shards: str = ""  # the key of the shards that were made in the run's folder
+    teacher: str = ""  # its fingerprint
 
 
 class Turn(NamedTuple):
@@ -59,6 +60,7 @@ class Lesson(NamedTuple):
     tokens: int
     metrics: Mapping[str, Any] = frozendict()  # they join the step's line
     total: int | None = None  # what the loss is a mean over, if that is more than the batches hold
+    complete: Callable[[Any], Any] | None = None  # as `Trainer.step` takes it
 
 
 class Evaluation(NamedTuple):
@@ -75,8 +77,9 @@ class Method(ABC):
     tunes: ClassVar[bool] = True  # it needs a starting model, is measured before the first step, and makes a chat model
     table: ClassVar[str] = ""  # its own table of the recipe
     defaults: ClassVar[Tables] = {}  # for keys that the recipe leaves out
-    shown: ClassVar[tuple[str, ...]] = "loss", "val_loss"  # the metrics for the progress bar and the result
+    shown: tuple[str, ...] = "loss", "val_loss"  # the metrics for the progress bar and the result
     judged: ClassVar[Judged] = "loss"  # "reward" if an evaluation's loss is minus a reward
+    teachable: ClassVar[bool] = False  # it takes `train.teacher`
     even_steps: ClassVar[bool] = True  # each has about `tokens_per_step`, so that progress can count tokens
 
     data: Data

@@ -13,12 +13,15 @@ from gabctl.train.datasets import open_data, repeats
 from gabctl.train.fit_to_memory import light_row
 from gabctl.train.methods.base import Data, Evaluation, Lesson, Method, Sources, Stop, Turn
 from gabctl.train.objectives import NextToken, Objective
+from gabctl.train.objectives.distillation import Distillation
 from gabctl.train.recipe import Recipe, defaults
 from gabctl.train.step import Trainer
+from gabctl.train.teacher import Teacher
 
 
 class _Imitation(Method):
     kind: ClassVar[Kind]
+    teachable = True
     feed: Feed  # only a dry run goes without
 
     def __init__(self, recipe: Recipe, sources: Sources) -> None:
@@ -28,6 +31,11 @@ class _Imitation(Method):
         if opened:
             self.data = Data(opened.settings, opened.fingerprints, opened.vocabulary, opened.key)
             self.tokens = opened.tokens
+        self._teacher = None
+        if name := recipe.train.teacher:
+            self._teacher = Teacher(name, self.data.vocabulary or (base.vocabulary if base else None), dry=dry)
+            self.data, self.held_bytes = self.data._replace(teacher=self._teacher.fingerprint), self._teacher.bytes
+            self.shown = *self.shown, "teacher_kl"
 
     def plan(self, recipe: Recipe, config: ModelConfig, *, by_passes: bool) -> Recipe:
         settings, context, opened, notes = recipe.train, recipe.model.context, self._opened, self._notes
@@ -43,14 +51,16 @@ class _Imitation(Method):
         if opened:
             held_out = sum(min(dataset.val.tokens, settings.eval_tokens) for dataset in self.feed.datasets)
             notes += repeats(self.feed, settings, intended=by_passes)
+        settings = self._teacher.settled(settings) if self._teacher else settings
         return replace(recipe, train=defaults.with_eval_every(settings, held_out))
 
     def objective(self, recipe: Recipe) -> Objective:
-        return NextToken(recipe)
+        return Distillation(recipe, self._teacher.load()) if self._teacher else NextToken(recipe)
 
     def take(self, trainer: Trainer, turn: Turn, stop: Stop) -> Lesson:
         batches, position = self.feed.take(turn.position, turn.rows, turn.context, trainer.recipe.train.micro_tokens)
-        return Lesson(batches, position, turn.rows * turn.context)
+        taught = trainer.objective.taught if isinstance(trainer.objective, Distillation) else None
+        return Lesson(batches, position, turn.rows * turn.context, complete=taught)
 
     def evaluate(self, trainer: Trainer, step: int, context: int, stop: Stop) -> Evaluation | None:
         settings, losses, shares = trainer.recipe.train, {}, []

@@ -11,7 +11,6 @@ from gabctl import ops
 from gabctl.data.batches.packing import Profile
 from gabctl.errors import InputError
 from gabctl.formats.families import OPEN_FAMILIES
-from gabctl.runs.folder import Kind
 from gabctl.train.recipe.schema import KEYS, LENGTH_KEYS, Notes, Recipe, TrainSettings
 from gabctl.train.recipe.tables import Tables
 from gabctl.train.schedule import steps_for
@@ -21,7 +20,7 @@ _LASTING_KEYS = (
     *("train.steps", "train.tokens_per_step", "train.micro_tokens", "train.context_schedule", "train.longest_row"),
     *("train.share_prefixes", "train.eval_every", "train.keep_best", "data.val_fraction", "optimizer.lr"),
     *("routing.capacity_factor", "routing.balance_loss", "routing.z_loss"),
-    *("lora.expert_rank", "lora.init_scale", "lora.embedding", "lora.markers"),
+    *("lora.expert_rank", "lora.init_scale", "lora.embedding", "lora.markers", "train.teacher_share"),
 )
 _MICRO_TOKENS = {"cpu": 2048, "gpu": 8192}
 _LONGEST_TEXT_ROW = 2048
@@ -128,18 +127,18 @@ def largest_micro_batch(settings: TrainSettings, workers: int) -> int:
     return min(_MICRO_TOKENS[device], -(-settings.tokens_per_step // (workers if device == "gpu" else 1)))
 
 
-def with_adapters(recipe: Recipe, kind: Kind, rank: int) -> Recipe:
+def with_adapters(recipe: Recipe, rank: int, *, tunes: bool) -> Recipe:
     """Pre-training never teaches the chat markers, and no adapter reaches their rows of the embedding.
 
     A token passes through the adapters of all its experts, so many experts share the rank among them.
     """
     lora, is_open, choices = replace(recipe.lora, rank=rank), is_open_model(recipe), recipe.model.experts_per_token
     if rank and not lora.init_scale:
-        lora = replace(lora, init_scale=2.0 if is_open and kind != "pretrain" else 1.0)
+        lora = replace(lora, init_scale=2.0 if is_open and tunes else 1.0)
     if rank and lora.embedding is None:
         lora = replace(lora, embedding=not is_open)
     if rank and is_open and lora.markers is None:
-        lora = replace(lora, markers=kind == "finetune" and not lora.embedding)
+        lora = replace(lora, markers=tunes and not lora.embedding)
     if rank and is_open and recipe.model.experts and not lora.expert_rank:
         lora = replace(lora, expert_rank=min(-(-2 * rank // choices), rank))
     return replace(recipe, lora=lora)

@@ -82,6 +82,10 @@ class DataSettings(Table, frozen=True):
 
 class TrainSettings(Table, frozen=True):
     start: Annotated[str, about("the model to start from, as with --from")] = msgspec.field(default="", name="from")
+    teacher: Annotated[str, about("a model whose predictions are matched too, as with --teacher")] = ""
+    teacher_share: Annotated[
+        float, Meta(gt=0, le=1), about("the teacher's share of the loss, beside the data's own tokens; default: 0.5")
+    ] = 0.0
     steps: Annotated[Count, about("the run's length; or give tokens or epochs")] = 0
     tokens: Annotated[Count, about("the run's length in tokens")] = 0
     epochs: Annotated[Positive, about("the run's length in passes; default: 1, or 1 to 6 for fine-tuning")] = 0.0

@@ -23,7 +23,7 @@ from gabctl.ops.cpu.simd.pointers import I64, call_address, pointer
 # A stage is one row of int64: its kernel, its tasks as a range of the program's, and the tasks that it waits for;
 # then the kernel's integers and pointers, then its floats.
 FUNCTION, FIRST, END, AFTER, HEADER = range(5)
-WORDS, DOUBLES = 46, 6
+WORDS, DOUBLES = 54, 6
 STAGE = HEADER + WORDS + DOUBLES
 
 # What the threads share. Counters only grow, from one program to the next, and each has its own cache line.
