@@ -17,6 +17,7 @@ from gabctl.ops.arguments import (
     Routing,
     RoutingStats,
     Rows,
+    Scalar,
     Sequences,
     Tree,
     expert_capacity,
@@ -31,7 +32,7 @@ from gabctl.ops.definitions.linear import embed, linear, matmul, place
 from gabctl.ops.definitions.muon import MuonStep, muon
 from gabctl.ops.definitions.norm import norm, scale
 from gabctl.ops.definitions.sampling import Draw, sample
-from gabctl.ops.definitions.training import accumulator, adamw, squared_norm
+from gabctl.ops.definitions.training import accumulator, adamw, clipping, squared_norm
 from gabctl.ops.weights import (
     BF16,
     BITS,

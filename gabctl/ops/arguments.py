@@ -11,6 +11,7 @@ import numpy as np
 from gabctl.ops.weights import Precision, Weight
 
 type Tree = dict[str, mx.array]
+type Scalar = float | mx.array  # an array where a GPU may still be working it out
 
 
 @dataclass(frozen=True)
@@ -163,9 +164,9 @@ class AdamWStep:
     betas: tuple[float, float] = (0.9, 0.999)
     epsilon: float = 1e-8
     weight_decay: float = 0.01
-    gradient_scale: float = 1.0  # what clipping multiplies the gradients by
+    gradient_scale: Scalar = 1.0  # from `clipping`. An array that holds NaN leaves weights and moments as they are
 
-    def coefficients(self) -> list[float]:
+    def coefficients(self) -> list[Any]:
         """The gradient's scale, both betas, the weight's decay factor, the step size and epsilon.
 
         Bias correction is folded into the last two.

@@ -84,7 +84,7 @@ class Trainer:
 
     def _metrics(self, report: ops.Tree, batch: Any, share: float) -> dict[str, Any]:
         """What one micro-batch adds to the step's metrics."""
-        metrics = {name: ops.view(value).astype(np.float64) for name, value in report.items()}
+        metrics = {name: np.array(value, np.float64) for name, value in report.items()}
         if (load := metrics.pop("load", None)) is not None:  # [blocks, experts]
             dropped = np.zeros(())
             if factor := self.recipe.routing.capacity_factor:
@@ -124,32 +124,35 @@ class Trainer:
             add = self._accumulator(type(batch))
             reports[index], self._gradients = add(self.weights, self._gradients, *inputs, *batch)
         self._check()
-        mine = {index: self._metrics(report, batches[index], shares[index]) for index, report in reports.items()}
-        if (parts := self.team.collect(mine, len(batches), "step")) is None:
+        if (collected := self.team.collect(reports, len(batches), "step")) is None:
             self._clear_gradients()
             return None
 
-        metrics = {name: np.sum([part[name] for part in parts], axis=0).tolist() for name in parts[0]}
         self.team.sum_tree(self._gradients)
-        loss, norm = metrics.pop("loss"), math.sqrt(ops.squared_norm(self._gradients))
-        if applied := math.isfinite(loss) and math.isfinite(norm):
-            self._update(lr, norm)
-        else:
-            self._clear_gradients()
-        return StepResult(loss, norm, applied, metrics)
+        loss = sum(report["loss"] for report in collected)
+        norm, factor = ops.clipping(self._gradients, loss, self.recipe.optimizer.clip)
+        self._update(lr, factor)
+
+        # Results are read only now that a GPU has been given the whole step.
+        parts = list(map(self._metrics, collected, batches, shares, strict=True))
+        metrics = {name: np.sum([part[name] for part in parts], axis=0).tolist() for name in parts[0]}
+        applied = not math.isnan(factor)
+        self.updates += applied
+        return StepResult(metrics.pop("loss"), float(norm), applied, metrics)
 
     def _clear_gradients(self) -> None:
         self._gradients.clear()  # first, so that two trees never exist at once
         self._gradients = zeros(self._shapes)
 
-    def _update(self, lr: float, norm: float) -> None:
+    def _update(self, lr: float, factor: ops.Scalar) -> None:
+        if isinstance(factor, float) and math.isnan(factor):  # given an array, the operations skip the update
+            self._clear_gradients()
+            return
         settings = self.recipe.optimizer
-        scale = settings.clip / norm if 0 < settings.clip < norm else 1.0
-        self.updates += 1
-        step = ops.AdamWStep(self.updates, lr, settings.betas, settings.epsilon, settings.weight_decay, scale)
+        step = ops.AdamWStep(self.updates + 1, lr, settings.betas, settings.epsilon, settings.weight_decay, factor)
         updated = self._optimizer.update(self.weights, self._gradients, self.state, step)
         self.weights, self._gradients, self.state = updated
-        mx.eval(updated)  # only now that the old arrays are free can a GPU reuse them
+        mx.async_eval(updated)  # only now that the old arrays are free can a GPU reuse them
 
     def score(self, batches: Sequence[Batch], *, stop: Callable[[], bool] = bool) -> Ratio | None:
         """The held-out loss of the next token, example by example. None if `stop()` cut it short."""

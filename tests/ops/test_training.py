@@ -15,7 +15,8 @@ def test_adamw_follows_its_formula_with_clipping_and_bias_correction(backend):
     for number in 1, 2, 3:
         gradients = random_tree(number, **shapes)
         sums = {name: ops.own(values) for name, values in gradients.items()}
-        assert ops.squared_norm(sums) == pytest.approx(sum(np.square(g).sum() for g in gradients.values()), rel=1e-5)
+        total = sum(np.square(g).sum() for g in gradients.values())
+        assert float(ops.squared_norm(sums)) == pytest.approx(total, rel=1e-5)
         step = ops.AdamWStep(number, 0.01, (0.9, 0.95), 1e-4, 0.1, 0.5)
         weights, sums, first, second = ops.adamw(weights, sums, first, second, step)
         for name, gradient in gradients.items():

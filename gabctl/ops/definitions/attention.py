@@ -3,14 +3,17 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import accumulate
+from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
 from gabctl.ops.arguments import AttentionWeights, Cache, Continuations, Dropout, Rope, Rows, Sequences
 from gabctl.ops.backend import current_device, operation
+from gabctl.ops.definitions.decode_weights import decoding
 from gabctl.ops.definitions.dropout import drop
 from gabctl.ops.definitions.kv_cache import Layers, Row, Stack, stack_of
-from gabctl.ops.definitions.linear import as_array, compute_dtype, project
+from gabctl.ops.definitions.linear import as_array, compute_dtype, project, project_each
 from gabctl.ops.weights import Precision
 
 DECODE_TOKENS = 16  # the most that a decode step adds to one sequence
@@ -29,7 +32,7 @@ def attention(
 ) -> mx.array:
     """`residual` plus attention over x [tokens, dim]. Caches take the new keys and values, but keep their length."""
     x = x.astype(compute_dtype(precision))
-    qkv = [project(x, weight) for weight in (weights.query, weights.key, weights.value)]
+    qkv = project_each(x, [weights.query, weights.key, weights.value])
     if weights.qkv_biases:
         qkv = [(part + as_array(bias)).astype(x.dtype) for part, bias in zip(qkv, weights.qkv_biases, strict=True)]
     if isinstance(sequences, Rows):
@@ -46,13 +49,16 @@ def attention(
 
 def _split_heads(qkv: list[mx.array], weights: AttentionWeights, rows: int, offset: int | mx.array) -> list[mx.array]:
     """Queries, keys and values as [rows, heads, length, head size], the first two rotated by their position."""
-    q, k, v = (part.reshape(rows, part.shape[0] // rows, -1, weights.head_dim) for part in qkv)
+    length = len(qkv[0]) // rows
+    shape = (rows, length, -1) if length > 1 else (rows, -1, 1)  # one token needs no transposing
+    q, k, v = (part.reshape(*shape, weights.head_dim) for part in qkv)
     if norms := weights.norms:
         q, k = (
             mx.fast.rms_norm(part, as_array(gain), norms.epsilon).astype(v.dtype)
             for part, gain in ((q, norms.query), (k, norms.key))
         )
-    q, k, v = (part.swapaxes(1, 2) for part in (q, k, v))
+    if length > 1:
+        q, k, v = (part.swapaxes(1, 2) for part in (q, k, v))
     return [_rotate(q, weights.rope, offset), _rotate(k, weights.rope, offset), v]
 
 
@@ -67,7 +73,8 @@ def _scale(weights: AttentionWeights) -> float:
 
 
 def _join_heads(mixed: mx.array) -> mx.array:
-    return mixed.swapaxes(1, 2).flatten(0, 1).flatten(1)
+    rows, _, length, _ = mixed.shape
+    return (mixed.swapaxes(1, 2) if length > 1 else mixed).reshape(rows * length, -1)
 
 
 def _attend_rows(qkv: list[mx.array], weights: AttentionWeights, rows: Rows, dropout: Dropout | None) -> mx.array:
@@ -118,20 +125,29 @@ def _attend_cached(qkv: list[mx.array], weights: AttentionWeights, sequences: Co
 
 @dataclass(frozen=True)
 class _Decoding(Continuations):
-    """One new token for each row of a stack. The lengths are an array, so that every step is the same graph."""
+    """As many new tokens for each row of a stack. The lengths are an array, so that every step is the same graph."""
 
     layers: Layers
     lengths: mx.array
+    positions: mx.array  # of the new tokens, [rows, 1, tokens, 1]
     visible: mx.array
 
 
 def _attend_stacked(qkv: list[mx.array], weights: AttentionWeights, step: _Decoding, layer: int) -> mx.array:
     q, *fresh = _split_heads(qkv, weights, len(step.lengths), step.lengths)
     k, v = step.layers[layer] = [
-        mx.put_along_axis(held, step.lengths[:, None, None, None], new, axis=2)
+        mx.put_along_axis(held, step.positions, new, axis=2)
         for held, new in zip(step.layers[layer], fresh, strict=True)
     ]
-    return _join_heads(mx.fast.scaled_dot_product_attention(q, k, v, scale=_scale(weights), mask=step.visible))
+    return _join_heads(_attend_masked(q, k, v, _scale(weights), step.visible))
+
+
+def _attend_masked(q: mx.array, k: mx.array, v: mx.array, scale: float, visible: mx.array) -> mx.array:
+    if q.shape[2] > 1 or not mx.cuda.is_available():
+        return mx.fast.scaled_dot_product_attention(q, k, v, scale=scale, mask=visible)
+    # CUDA has no fused kernel for one query under a mask, and MLX's fallback launches twice as many as this.
+    scores = q.reshape(*k.shape[:2], -1, q.shape[-1]) @ k.swapaxes(-1, -2)
+    return (mx.softmax(mx.where(visible, scores * scale, -mx.inf), axis=-1, precise=True) @ v).reshape(q.shape)
 
 
 @operation
@@ -145,20 +161,25 @@ def copy_cache(cache: Cache, length: int) -> Cache:
 @operation
 def decoder(step: Callable[[mx.array, Continuations], mx.array]) -> Callable[[mx.array, Continuations], mx.array]:
     """Prepare a forward pass that is called again and again with one new token for each sequence, or a few."""
+    kept: dict[Any, Any] = {}
 
     def run(ids: mx.array, lengths: mx.array, layers: Layers) -> tuple[mx.array, Layers]:
-        visible = mx.arange(layers[0][0].shape[2]) <= lengths[:, None, None, None]
-        return step(ids, _Decoding((), (), layers, lengths, visible)), layers
+        positions = lengths[:, None, None, None] + mx.arange(ids.size // lengths.size)[:, None]
+        visible = mx.arange(layers[0][0].shape[2]) <= positions
+        with decoding(kept):
+            return step(ids, _Decoding((), (), layers, lengths, positions, visible)), layers
 
     prepared = mx.compile(run) if current_device() == "gpu" else run  # on a CPU it would call a C++ compiler
 
     def decode(ids: mx.array, sequences: Continuations) -> mx.array:
-        if ids.size > len(sequences.caches):
-            return step(ids, sequences)
-        lengths = [cache.length for cache in sequences.caches]
+        lengths, counts = [cache.length for cache in sequences.caches], sequences.counts
+        width = 1 << (max(counts) - 1).bit_length()  # a power of two, so that few shapes are compiled
         stack = stack_of(sequences.caches, compute_dtype(sequences.caches[0].precision))
-        stack.reserve(max(lengths) + 1)
+        stack.reserve(max(lengths) + width)
+        real = np.arange(width) < np.array(counts)[:, None]
+        if not real.all():  # what padding writes lies past a cache's length
+            ids = ids[mx.array(real.cumsum() - 1)]
         logits, stack.layers = prepared(ids, mx.array(lengths), stack.layers)
-        return logits
+        return logits if real.all() else logits[mx.array(np.flatnonzero(real))]
 
     return decode

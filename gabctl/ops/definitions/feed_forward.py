@@ -7,16 +7,18 @@ from mlx import nn
 
 from gabctl.ops.arguments import Dropout, FeedForwardWeights, Routing, RoutingStats, expert_capacity
 from gabctl.ops.backend import operation
+from gabctl.ops.definitions.decode_weights import is_decoding
 from gabctl.ops.definitions.dropout import drop
-from gabctl.ops.definitions.linear import as_array, compute_dtype, project
+from gabctl.ops.definitions.linear import as_array, compute_dtype, project, project_each
 from gabctl.ops.weights import Precision, Weight, shape_of, view
 
 _SORT_FROM = 64  # with fewer assignments than this, sorting them by expert costs more than it saves
+_SORT_DECODING_FROM = 4  # assignments to each expert. A decode step has no gradient, for which sorting saves memory
 _PAD_UP_TO = 2.0  # the largest capacity factor at which padding each expert's rows beats sorting them
 
 
 @mx.checkpoint  # computing it again on the way back is quicker than storing every intermediate value
-def _activation(up: mx.array, bias: mx.array | None, gate: mx.array | None) -> mx.array:
+def _activation(up: mx.array, bias: mx.array | None, gate: mx.array | None = None) -> mx.array:
     if bias is not None:  # added in float32, because its gradient is a sum that would stall in bf16
         up = (up + bias[..., None, :]).astype(up.dtype)
     return nn.gelu(up) if gate is None else up * nn.silu(gate)  # MLX's GELU is the erf one
@@ -24,8 +26,8 @@ def _activation(up: mx.array, bias: mx.array | None, gate: mx.array | None) -> m
 
 def _expert(x: mx.array, weights: FeedForwardWeights, experts: mx.array | None, in_order: bool) -> mx.array:
     bias = None if weights.bias is None else as_array(weights.bias)[... if experts is None else experts]
-    gate = None if weights.gate is None else project(x, weights.gate, experts, in_order)
-    return project(_activation(project(x, weights.up, experts, in_order), bias, gate), weights.down, experts, in_order)
+    up, *gate = project_each(x, [weights.up] if weights.gate is None else [weights.up, weights.gate], experts, in_order)
+    return project(_activation(up, bias, *gate), weights.down, experts, in_order)
 
 
 @operation
@@ -83,8 +85,8 @@ def _gather(x: mx.array, rows: mx.array) -> mx.array:
     return x[rows] if x.shape[-1] * x.itemsize % 8 else x.view(mx.uint64)[rows].view(x.dtype)
 
 
-def _take(x: mx.array, rows: mx.array, takers: mx.array) -> mx.array:
-    """`x[rows]`, where column i of `takers` lists the results that row i goes to, padded with -1.
+def _take(x: mx.array, rows: mx.array, takers: mx.array, *, padded: bool) -> mx.array:
+    """`x[rows]`, where column i of `takers` lists the results that row i goes to, perhaps `padded` with -1.
 
     Knowing them makes the gradient a gather too. MLX's own is a scatter, slow and different on every run.
     """
@@ -94,7 +96,9 @@ def _take(x: mx.array, rows: mx.array, takers: mx.array) -> mx.array:
     @take.vjp
     def _(primals: tuple[mx.array, ...], cotangent: mx.array, _: mx.array) -> tuple[mx.array, ...]:
         _, rows, takers = primals
-        parts = [mx.where(taker[:, None] >= 0, _gather(cotangent, taker), 0) for taker in takers]
+        parts = list(_gather(cotangent, takers))
+        if padded:
+            parts = [mx.where(taker[:, None] >= 0, part, 0) for taker, part in zip(takers, parts, strict=True)]
         return sum(parts[1:], parts[0]), mx.zeros_like(rows), mx.zeros_like(takers)
 
     return take(x, mx.stop_gradient(rows), mx.stop_gradient(takers))
@@ -107,16 +111,17 @@ def _run_padded(x: mx.array, weights: FeedForwardWeights, routes: _Routes, count
     filled_by = mx.full(count * capacity + 1, -1)  # the last entry takes what is dropped
     filled_by[slots.flatten()] = mx.arange(slots.size)
     filled_by = filled_by[:-1]
-    rows = _take(x, filled_by % len(x), slots).reshape(count, capacity, -1)
-    return _take(_expert(rows, weights, None, False).flatten(0, 1), slots.flatten(), filled_by[None])
+    rows = _take(x, filled_by % len(x), slots, padded=True).reshape(count, capacity, -1)
+    return _take(_expert(rows, weights, None, False).flatten(0, 1), slots.flatten(), filled_by[None], padded=True)
 
 
 def _run_sorted(x: mx.array, weights: FeedForwardWeights, experts: mx.array) -> mx.array:
     order = mx.stop_gradient(mx.argsort(experts.flatten()).astype(mx.int32))
     slots = mx.zeros_like(order)
     slots[order] = mx.arange(order.size)
-    rows = _take(x, order % len(x), slots.reshape(experts.shape))
-    return _take(_expert(rows[:, None], weights, experts.flatten()[order], True).squeeze(1), slots, order[None])
+    rows = _take(x, order % len(x), slots.reshape(experts.shape), padded=False)
+    outputs = _expert(rows[:, None], weights, experts.flatten()[order], True).squeeze(1)
+    return _take(outputs, slots, order[None], padded=False)
 
 
 @operation
@@ -140,7 +145,7 @@ def mixture(
     if routing and 0 < routing.capacity_factor <= _PAD_UP_TO:
         capacity = expert_capacity(routing.capacity_factor, routes.experts.size, count)
         outputs = _run_padded(x, weights, routes, count, capacity + -capacity % 8)
-    elif routes.experts.size >= _SORT_FROM:
+    elif routes.experts.size >= max(_SORT_FROM, is_decoding() * _SORT_DECODING_FROM * count):
         outputs = _run_sorted(x, weights, routes.experts)
     else:
         outputs = _expert(x[:, None], weights, routes.experts, False)
@@ -148,4 +153,8 @@ def mixture(
     if routing and routing.observe:
         norms = mx.linalg.norm(outputs.astype(mx.float32), axis=-1)
         routing.observe(view(routes.experts.T), view(routes.shares.T), view(norms.T))
-    return residual + (outputs * routes.shares[..., None]).sum(axis=0), routes.stats
+    shares = routes.shares[..., None]
+    if is_decoding():  # written out, the sum fuses into one kernel
+        terms = zip(mx.split(outputs, choices), mx.split(shares, choices), strict=True)
+        return sum((output * share for output, share in terms), residual[None]).squeeze(0), routes.stats
+    return residual + (outputs * shares).sum(axis=0), routes.stats

@@ -1,15 +1,18 @@
 """Placing weights, looking up their rows and multiplying by them."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
+from itertools import accumulate
 from math import prod
 
 import mlx.core as mx
 import numpy as np
 
 from gabctl.ops.backend import current_device, operation
-from gabctl.ops.weights import GROUP, Adapted, Precision, Quantized, Stored, Weight, to_mlx
+from gabctl.ops.definitions.decode_weights import joined, once
+from gabctl.ops.weights import GROUP, Adapted, Precision, Quantized, Stored, Weight, shape_of, to_mlx
 
 _TF32 = "MLX_ENABLE_TF32"
 
@@ -67,14 +70,17 @@ def _row_numbers(rows: tuple[int, ...], shape: tuple[int, ...]) -> mx.array:
     return mx.array(np.broadcast_to(np.arange(prod(rows), dtype=np.uint32).reshape(rows), shape).copy())
 
 
+def _transposed(dtype: mx.Dtype, matrix: mx.array) -> mx.array:
+    return matrix.astype(dtype).swapaxes(-1, -2)
+
+
 def project(x: mx.array, weight: Weight, experts: mx.array | None = None, in_order: bool = False) -> mx.array:
     """`x @ weight.T` in x's precision. With `experts`, x is [..., 1, in] and each row has its own.
 
     Without them, stacked weights take a stack of inputs, `[experts, rows, in]`.
     """
     if isinstance(weight, Adapted):
-        low_rank = project(project(x, weight.reduce, experts, in_order), weight.expand, experts, in_order)
-        return project(x, weight.base, experts, in_order) + low_rank
+        return _with_adapter(x, project(x, weight.reduce, experts, in_order), weight, experts, in_order)
     rows = None if experts is None or in_order else _row_numbers(x.shape[:-2], experts.shape)
     if isinstance(weight, Quantized):
         if padding := -weight.columns % GROUP:
@@ -84,12 +90,42 @@ def project(x: mx.array, weight: Weight, experts: mx.array | None = None, in_ord
         if experts is None:
             return mx.quantized_matmul(x, *stored, group_size=GROUP, bits=weight.bits)
         return mx.gather_qmm(x, *stored, rows, experts, group_size=GROUP, bits=weight.bits, sorted_indices=in_order)
-    matrix = as_array(weight).astype(x.dtype).swapaxes(-1, -2)
+    matrix = once(_transposed, x.dtype, as_array(weight))
     if experts is None:
         return x @ matrix
     kind = x.dtype if current_device() == "gpu" else mx.float32  # MLX's CPU gather_mm takes nothing else
     product = mx.gather_mm(x.astype(kind), matrix.astype(kind), rows, experts, sorted_indices=in_order)
     return product.astype(x.dtype)
+
+
+def _with_adapter(x: mx.array, low: mx.array, weight: Adapted, experts: mx.array | None, in_order: bool) -> mx.array:
+    """`low` is x times the adapter's first factor."""
+    base = project(x, weight.base, experts, in_order)
+    if experts is None:
+        return mx.addmm(base, low, once(_transposed, x.dtype, as_array(weight.expand)))
+    return base + project(low, weight.expand, experts, in_order)
+
+
+def _stacked_rows(dtype: mx.Dtype, *matrices: mx.array) -> mx.array:
+    return mx.concatenate(list(matrices), axis=-2).astype(dtype)
+
+
+def _columns_of(whole: mx.array, weights: Sequence[Weight]) -> list[mx.array]:
+    return list(mx.split(whole, list(accumulate(shape_of(weight)[-2] for weight in weights[:-1])), axis=-1))
+
+
+def project_each(
+    x: mx.array, weights: list[Weight], experts: mx.array | None = None, in_order: bool = False
+) -> list[mx.array]:
+    """`project` for each of several weights, in one product where they can be joined."""
+    adapted = [weight for weight in weights if isinstance(weight, Adapted)]
+    if len(adapted) == len(weights) > 1:
+        firsts = [as_array(weight.reduce) for weight in adapted]
+        lows = _columns_of(project(x, once(_stacked_rows, x.dtype, *firsts), experts, in_order), firsts)
+        return [_with_adapter(x, low, weight, experts, in_order) for low, weight in zip(lows, adapted, strict=True)]
+    if len(weights) > 1 and (whole := joined(weights, x.dtype)) is not None:
+        return _columns_of(project(x, whole), weights)
+    return [project(x, weight, experts, in_order) for weight in weights]
 
 
 @operation

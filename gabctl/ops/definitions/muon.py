@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from gabctl.ops.arguments import Tree
+from gabctl.ops.arguments import Scalar, Tree
 from gabctl.ops.backend import operation
 from gabctl.ops.definitions.linear import matmul
 from gabctl.ops.definitions.training import cleared
@@ -25,7 +25,7 @@ class MuonStep:
     size: float  # the root mean square of a matrix's change, if its momentum has full rank
     decay: float  # what a weight is multiplied by as it moves
     momentum: float
-    gradient_scale: float  # what clipping multiplies the gradients by
+    gradient_scale: Scalar  # as in `AdamWStep`
     precision: Precision
 
 
@@ -42,14 +42,25 @@ def orthogonalized(x: mx.array, precision: Precision) -> mx.array:
     return x
 
 
+@mx.compile
+def _taken_in(momentum: mx.array, gradient: mx.array, scale: mx.array, rate: mx.array) -> mx.array:
+    return mx.where(mx.isnan(scale), momentum, rate * momentum + scale * gradient)
+
+
+@mx.compile
+def _moved(weight: mx.array, direction: mx.array, scale: mx.array, decay: mx.array, size: mx.array) -> mx.array:
+    return mx.where(mx.isnan(scale), weight, decay * weight - size * direction)
+
+
 @operation
 def muon(weights: Tree, gradients: Tree, momenta: Tree, step: MuonStep) -> tuple[Tree, Tree, Tree]:
     """The weights and momenta after one update, with the gradients back at zero; in the order of the arguments."""
     weights, momenta = dict(weights), dict(momenta)
+    scale, rate, decay = map(mx.array, (step.gradient_scale, step.momentum, step.decay))
     for name, weight in weights.items():
-        gradient = gradients[name] * step.gradient_scale
-        momenta[name] = step.momentum * momenta[name] + gradient
+        momenta[name] = _taken_in(momenta[name], gradients[name], scale, rate)
         if name in step.due:
-            direction = orthogonalized(step.momentum * momenta[name] + gradient, step.precision)  # Nesterov's
-            weights[name] = step.decay * weight - step.size * max(weight.shape[-2:]) ** 0.5 * direction
+            ahead = _taken_in(momenta[name], gradients[name], scale, rate)  # Nesterov's
+            size = mx.array(step.size * max(weight.shape[-2:]) ** 0.5)
+            weights[name] = _moved(weight, orthogonalized(ahead, step.precision), scale, decay, size)
     return weights, cleared(weights), momenta

@@ -4,17 +4,21 @@ These take trees of arrays and return the new ones. The CPU kernels update in pl
 caller must go on with what is returned, and must give every weight, gradient and moment a buffer of its own.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
 import mlx.core as mx
 
-from gabctl.ops.arguments import AdamWStep, Tree
+from gabctl.ops.arguments import AdamWStep, Scalar, Tree
 from gabctl.ops.backend import operation
 from gabctl.ops.weights import Weight
 
 type Objective = Callable[..., tuple[mx.array, Tree]]
+
+_SMALL = 2**16  # elements
+_IDLE = 1, 1, 1, 0, 1  # AdamW's coefficients after the first, for an update that changes nothing
 
 
 @operation
@@ -40,10 +44,28 @@ def accumulator(objective: Objective) -> Callable[..., tuple[Tree, Tree]]:
 
 
 @operation
-def squared_norm(tree: Tree) -> float:
-    """Row by row as dot products, which read each array once and store no squares."""
-    rows = (array.reshape(-1, 1, array.shape[-1]) for array in tree.values())
-    return float(mx.concatenate([row @ row.swapaxes(1, 2) for row in rows]).sum())
+def squared_norm(tree: Tree) -> Scalar:
+    """Large arrays go row by row as dot products, which store no squares. Small ones, like adapters, go together."""
+    rows = [array.reshape(-1, 1, array.shape[-1]) for array in tree.values() if array.size > _SMALL]
+    squares = [(row @ row.swapaxes(1, 2)).flatten() for row in rows]
+    if small := [array.flatten() for array in tree.values() if array.size <= _SMALL]:
+        squares.append(mx.concatenate(small).square())
+    return mx.concatenate(squares).sum()
+
+
+def clipping(gradients: Tree, loss: Scalar, limit: float) -> tuple[Scalar, Scalar]:
+    """The gradients' norm, and the factor that brings it within `limit`, unless that is 0.
+
+    The factor is NaN if the norm or the loss is not finite. A GPU is not waited for, so there both are arrays.
+    """
+    squared = squared_norm(gradients)
+    if isinstance(squared, float):
+        norm = math.sqrt(squared)
+        return norm, math.nan if not math.isfinite(norm + float(loss)) else limit / norm if 0 < limit < norm else 1.0
+    root = squared.sqrt()
+    factor = mx.where(mx.isfinite(root + loss), mx.minimum(limit / root, 1) if limit else 1, mx.nan)
+    mx.async_eval(root, factor)  # on their own, so that reading them does not wait for the update
+    return root, factor
 
 
 @cache
@@ -61,7 +83,7 @@ def _adamw(
     weight: mx.array, gradient: mx.array, first: mx.array, second: mx.array, *coefficients: mx.array
 ) -> tuple[mx.array, mx.array, mx.array]:
     scale, beta1, beta2, decay, size, epsilon = coefficients
-    gradient = gradient * scale
+    gradient = mx.where(mx.isnan(scale), 0, gradient * scale)
     first = beta1 * first + (1 - beta1) * gradient
     second = beta2 * second + (1 - beta2) * gradient.square()
     return weight * decay - size * first / (second.sqrt() + epsilon), first, second
@@ -70,7 +92,8 @@ def _adamw(
 @operation
 def adamw(weights: Tree, gradients: Tree, first: Tree, second: Tree, step: AdamWStep) -> tuple[Tree, Tree, Tree, Tree]:
     """The weights and both moments after one update, with the gradients back at zero; in the order of the arguments."""
-    coefficients = [mx.array(value) for value in step.coefficients()]  # as arrays, so that nothing compiles again
+    scale, *others = map(mx.array, step.coefficients())  # as arrays, so that nothing compiles again
+    coefficients = scale, *(mx.where(mx.isnan(scale), idle, value) for idle, value in zip(_IDLE, others, strict=True))
     updated = {
         name: _adamw(weights[name], gradients[name], first[name], second[name], *coefficients) for name in weights
     }

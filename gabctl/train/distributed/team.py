@@ -97,10 +97,10 @@ class Team:
         return ops.view(total)
 
     def gather(self, value: Any, kind: str) -> list[Any]:
-        """Every worker's small value of plain types, by rank. `kind` names the work that came before."""
+        """Every worker's small value, by rank. `kind` names the work that came before. Arrays may arrive as lists."""
         if self.size == 1:
             return [value]
-        message = np.frombuffer(msgspec.msgpack.encode(value), np.uint8)
+        message = np.frombuffer(msgspec.msgpack.encode(value, enc_hook=mx.array.tolist), np.uint8)
         lengths = self._merged((np.arange(self.size) == self.rank).astype(np.int32) * len(message), kind)
         words = np.pad(message, (lengths[: self.rank].sum(), lengths[self.rank + 1 :].sum())).astype(np.int32)
         messages = np.split(self._merged(words, kind).astype(np.uint8), lengths.cumsum()[:-1])
