@@ -10,6 +10,7 @@ from benchmarks import (
     converting,
     engines,
     gpu,
+    graphs,
     inference,
     report,
     rounding,
@@ -24,7 +25,7 @@ from gabctl.errors import GabError
 
 
 def all_rows() -> list[Row]:
-    areas = engines, rounding, serving, tuning, training, inference, starting, gpu, tokenizing, converting
+    areas = engines, rounding, serving, tuning, training, inference, starting, gpu, graphs, tokenizing, converting
     return [row for area in areas for row in area.rows()]
 
 
