@@ -5,10 +5,10 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: help install demo test parity lint format docs bench
+.PHONY: help install demo test test-arm parity lint format docs bench
 
 help: ## List these targets
-	@sed -n 's/^\([a-z]*\):.*## \(.*\)/\1:\2/p' Makefile | awk -F: '{ printf "make %-8s %s\n", $$1, $$2 }'
+	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1:\2/p' Makefile | awk -F: '{ printf "make %-8s %s\n", $$1, $$2 }'
 
 install: $(VENV)/.has-gabctl ## Install gabctl into .venv
 
@@ -17,6 +17,11 @@ demo: $(VENV)/.has-gabctl ## Train a small chat model on built-in data
 
 test: $(VENV)/.has-dev ## Run the tests; ARGS goes to pytest
 	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile $(ARGS)
+
+ARM_TESTS := tests/ops tests/tokenizer/test_rules.py tests/formats/test_fixtures.py --ignore tests/ops/test_processors.py
+
+test-arm: | $(BIN)/pip ## Test the kernels on emulated Arm processors, slowly. Needs x86 Linux and micromamba
+	PYTHON=$(BIN)/python tests/on_arm.sh $(VENV)/arm $(or $(ARGS),$(ARM_TESTS))
 
 parity: $(VENV)/.has-parity ## Install PyTorch and Transformers, without which some tests are skipped
 
