@@ -34,6 +34,7 @@ _JOBS = {
         "recipe": "recipe.command:recipe",
         "pretrain": "train:pretrain",
         "finetune": "train:finetune",
+        "dpo": "train:dpo",
         "sweep": "sweep:sweep",
     },
     "Measure": {
@@ -58,6 +59,7 @@ _STRAY_WORD_ADVICE = {
     "serve": "Name a model with -m.",
     "generate": "Put the prompt in quotes, and name a model with -m.",
     "finetune": "Name the model to start from with --from, and the shards with --data.",
+    "dpo": "Name the model to start from with --from, and the pairs with --data.",
     "pretrain": "Name the shards with --data.",
     "demo": "Name a folder with -o.",
 }

@@ -31,6 +31,7 @@ EXAMPLES = {
     "gabctl pretrain --from HuggingFaceTB/SmolLM2-135M --data notes/ -o runs/notes",
     "finetune": "gabctl finetune --from HuggingFaceTB/SmolLM2-135M-Instruct --data tickets.csv -o runs/tickets\n"
     "gabctl finetune finetune --from runs/mini --data data/chat -o runs/chat",
+    "dpo": "gabctl dpo --from HuggingFaceTB/SmolLM2-135M-Instruct --data pairs.jsonl -o runs/brief",
 }
 _INTERRUPTED = 130
 
@@ -222,4 +223,7 @@ def _teacher(
 pretrain = training_command("pretrain", "Train a model on text. The same command resumes a stopped run.", _teacher)
 finetune = training_command(
     "finetune", "Train a model on conversations, scoring only the assistant's replies.", _teacher
+)
+dpo = training_command(
+    "dpo", "Train a model to prefer the chosen reply of each pair to the rejected one.", lambda: OwnFlags()
 )

@@ -52,7 +52,7 @@ class Run:
         self.checkpoint_folder, self.best = folder / "checkpoints", folder / "checkpoints" / "best.safetensors"
         self.metrics = MetricsLog(folder / "metrics.jsonl")
         self.held_out, self.tensorboard = folder / "held_out.json", folder / "tensorboard"
-        self.samples = folder / "samples.jsonl"
+        self.samples, self.reference = folder / "samples.jsonl", folder / "reference.safetensors"
 
     @classmethod
     def of(cls, model: Path) -> Run | None:

@@ -118,7 +118,8 @@ class RunWriter(Run):
     def _entries(self) -> list[Path]:
         """What training wrote. Moved in this order, what stays behind is a sound run at every moment."""
         entries = self.model, self.checkpoint_folder, self.metrics.path, self.recipe_file, self.identity_file
-        return [entry for entry in (self.held_out, self.tensorboard, self.samples, *entries) if entry.exists()]
+        records = self.held_out, self.tensorboard, self.samples, self.reference
+        return [entry for entry in (*records, *entries) if entry.exists()]
 
     def has_trained(self) -> bool:
         """Whether the folder holds any work. One that holds another's files under a run's names is refused."""

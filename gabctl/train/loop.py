@@ -64,13 +64,14 @@ class Loop:
         if progress.step:
             for tree in trainer.weights, *(trainer.state[name] for name in sorted(trainer.state)):
                 self.team.broadcast_tree(tree)
+        self.method.prepare(trainer, job.identity.start)
 
     def train(self, on_step: Callable[[Metrics], None]) -> Outcome:
         """Train until the last step is done or a worker is told to stop, and save."""
         with stop_on_signals() as stop, kept_awake():
             self.stop, progress, first = stop.is_set, self.progress, self.progress.step
             with self._saving_on_failure():
-                measured = self.method.prepare(self.trainer, self.stop) and self._report()
+                measured = self._report()
                 while measured and progress.step < self.last_step and self._step():
                     measured = self._report()
                     on_step(progress.metrics)

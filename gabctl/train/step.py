@@ -45,8 +45,10 @@ class Trainer:
     ) -> None:
         self.config, self.weights, self.recipe = config, weights, recipe
         self._assemble = parameters.assembler() if parameters else dict
+        self._initial = parameters.initial if parameters else None
         self._check = parameters.check if parameters else lambda: None
-        self.objective, self.team = objective or NextToken(recipe), team or Team()
+        self.objective: Objective = objective or NextToken(recipe)
+        self.team = team or Team()
         self._optimizer = make_optimizer(recipe)
         self._shapes = shapes = {name: weight.shape for name, weight in weights.items()}
         self.state = state or {name: zeros(tree) for name, tree in self._optimizer.state_shapes(shapes).items()}
@@ -68,6 +70,10 @@ class Trainer:
     def assembled(self) -> Mapping[str, ops.Weight]:
         """The whole model's weights, frozen and trained."""
         return self._assemble(self.weights)
+
+    def starting_model(self) -> Transformer:
+        """As it was before the first step, to the bit."""
+        return self._model(self._initial() if self._initial and self.updates else self.weights)
 
     def _model(self, weights: ops.Tree) -> Transformer:
         return Transformer(self.config, self._assemble(weights), self.recipe.train.precision, self._check)

@@ -3,6 +3,7 @@
 import shlex
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -19,6 +20,7 @@ from gabctl.infer.answers.matching import Match
 from gabctl.infer.settings import DEFAULTS
 lazy from gabctl import ops
 lazy from gabctl.cli.evaluate.comparing import measure_models
+lazy from gabctl.cli.evaluate.pairs import preferred
 lazy from gabctl.cli.evaluate.questions import Quiz, write_examples
 lazy from gabctl.cli.evaluate.report import check_limits, print_results
 lazy from gabctl.cli.evaluate.text import Text
@@ -55,6 +57,10 @@ def evaluate(
         str | None,
         typer.Option(metavar="FILE", help="Questions or conversations whose last reply the model must give."),
     ] = None,
+    pairs: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="Chosen and rejected replies, of which the chosen should be the likelier."),
+    ] = None,
     match: Annotated[
         Match | None,
         typer.Option(help="When an answer is right. Default: exact, with a second score for numbers or JSON."),
@@ -83,7 +89,7 @@ def evaluate(
     as_json: JsonFlag = False,
     quiet: QuietFlag = False,
 ) -> None:
-    """Measure a model's loss on held-out text, or its answers to questions.
+    """Measure a model's loss on held-out text, its answers to questions, or which replies it prefers.
 
     Every score has a standard error. With several models, each one's paired difference from the first has one too,
     and on DATA each has its KL divergence from the first.
@@ -93,19 +99,19 @@ def evaluate(
     ).items():
         if value is not None and not answers:
             raise InputError(f"--{flag} has no answers to go with. Add --answers FILE.")
-    _check_data(data or [], models or [])
+    _check_data([*(data or []), *filter(None, [pairs])], models or [])
     named = [(name, choose_model(name)) for name in models] if models else [(str(path := choose_model(None)), path)]
     if examples:
-        inputs = [*map(Path, [answers or "", *(data or ())]), *(file for _, file in named)]
+        inputs = [*map(Path, [answers or "", pairs or "", *(data or ())]), *(file for _, file in named)]
         check_output(examples, force=force, inputs=inputs)
-    scores_text = data or not answers or max_loss is not None or max_bits_per_byte is not None
+    scores_text = data or not (answers or pairs) or max_loss is not None or max_bits_per_byte is not None
     quiz = Quiz(answers, reading, match, {"max_tokens": max_tokens} | constraint, think) if answers else None
     ops.use_device(device)
     text = None
     if scores_text:
         text = Text(data or held_out_by_run(named[0][1]), replace(reading, chat=chat), window, stride)
     with text or nullcontext():
-        results, marks = measure_models(named, dtype, text, quiz)
+        results, marks = measure_models(named, dtype, text, quiz, partial(preferred, pairs, reading) if pairs else None)
 
     if examples:
         write_examples(examples, [(name, marked) for (name, _), marked in zip(named, marks, strict=True)])

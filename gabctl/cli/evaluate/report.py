@@ -15,12 +15,12 @@ from gabctl.infer.scoring import perplexity
 
 Result = dict[str, Any]
 
-_SHARES = "top_agreement", "exact_match", "number_match", "json_match", "unseen_match", "valid_json"
+_SHARES = "top_agreement", "exact_match", "number_match", "json_match", "unseen_match", "valid_json", "preferred"
 _ROWS = (
     *("model", "loss", "bits_per_byte", "perplexity", "tokens", "kl", *_SHARES),
-    *("correct", "questions", "seen_in_training", "cut_off"),
+    *("correct", "questions", "seen_in_training", "cut_off", "pairs"),
 )
-_COMPARED = "loss", "bits_per_byte", "exact_match", "number_match", "json_match"
+_COMPARED = "loss", "bits_per_byte", "exact_match", "number_match", "json_match", "preferred"
 _SHOWN_CHARACTERS = 200
 _SHOWN_FIELDS = 40
 
@@ -30,7 +30,7 @@ def figures_of(ratios: dict[str, Ratio], first: dict[str, Ratio]) -> Result:
     figures: Result = {}
     for name, ratio in ratios.items():
         figures[name], figures[f"{name}_standard_error"] = ratio.estimate()
-        if name in first and name in _COMPARED:
+        if name in first and name in _COMPARED and len(ratio.counts) == len(first[name].counts):
             figures[f"{name}_difference"], figures[f"{name}_difference_standard_error"] = ratio.minus(first[name])
     if loss := ratios.get("loss"):
         figures |= {"perplexity": perplexity(loss.value), "tokens": int(loss.counts.sum())}

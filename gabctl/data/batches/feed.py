@@ -51,31 +51,38 @@ class Row(NamedTuple):
     starts: np.ndarray | None = None
     real: np.ndarray | None = None
     shared: np.ndarray | None = None
+    holes: np.ndarray | None = None
+    replies: np.ndarray | None = None  # the number of each token's reply, where they are scored one by one
 
 
-def _stacked(rows: Sequence[Row]) -> Batch:
-    ids, targets, starts, real, shared = (
-        None if column[0] is None else mx.array(np.stack(column)) for column in zip(*rows, strict=True)
+def stacked(rows: Sequence[Row]) -> Batch:
+    ids, targets, starts, real, shared, holes = (
+        None if column[0] is None else mx.array(np.stack(column))
+        for column in zip(*(row[:-1] for row in rows), strict=True)
     )
     assert ids is not None and targets is not None
     scored = sum(int(np.count_nonzero(row.targets >= 0)) for row in rows)
     # A GPU compiles the step again for each bound, so there are few.
     most_scored = 0 if starts is None else min(1 << max(scored - 1, _FEWEST_LOGITS - 1).bit_length(), ids.size)
-    return Batch(ids, targets, starts, real, shared, most_scored)
+    return Batch(ids, targets, starts, real, shared, most_scored, holes)
 
 
-def micro_batches(rows: Sequence[Row], micro_tokens: int) -> list[Batch]:
-    """Deal rows into batches of at most `micro_tokens`, or of one row. Neighbours, cut from one text, go apart."""
+def deal(rows: Sequence[Row], micro_tokens: int) -> list[list[Row]]:
+    """Deal rows into groups of at most `micro_tokens`, or of one row. Neighbours, cut from one text, go apart."""
 
     def shape(row: Row) -> tuple[int, bool]:
         return len(row.ids), row.shared is None
 
-    batches = []
+    groups = []
     for (length, _), group in groupby(sorted(rows, key=shape), shape):
         alike = list(group)
         count = -(-len(alike) // max(1, micro_tokens // length))
-        batches += [_stacked(alike[first::count]) for first in range(count)]
-    return batches
+        groups += [alike[first::count] for first in range(count)]
+    return groups
+
+
+def micro_batches(rows: Sequence[Row], micro_tokens: int) -> list[Batch]:
+    return list(map(stacked, deal(rows, micro_tokens)))
 
 
 class Blocks(Protocol):
@@ -135,7 +142,7 @@ class Feed:
         self.datasets, self._length, self._seed = datasets, length, seed
         self.tokens = sum(dataset.train.tokens for dataset in datasets)
 
-    def _block(self, index: int) -> Row:
+    def block(self, index: int) -> Row:
         # Each dataset takes its share, evenly spaced, of the turns that those before it have left.
         left = Fraction(1)
         for number, dataset in enumerate(self.datasets):
@@ -148,9 +155,9 @@ class Feed:
             index, left = index - taken, left - dataset.share
         raise AssertionError("the last dataset takes every turn that is left")
 
-    def _rows(self, position: int, count: int, context: int) -> Iterator[Row]:
+    def rows(self, position: int, count: int, context: int) -> Iterator[Row]:
         first, offset = divmod(position, self._length)
-        blocks = [self._block(first + n) for n in range(-(-(offset + count * context) // self._length))]
+        blocks = [self.block(first + n) for n in range(-(-(offset + count * context) // self._length))]
         if context == self._length:  # then a block is a row, even one that a long conversation has stretched
             yield from blocks
             return
@@ -161,4 +168,4 @@ class Feed:
     def take(self, position: int, rows: int, context: int, micro_tokens: int) -> tuple[list[Batch], int]:
         """One step's micro-batches from this position in the stream, and the position after them."""
         position += -position % context  # so that rows do not straddle blocks after the context has grown
-        return micro_batches(list(self._rows(position, rows, context)), micro_tokens), position + rows * context
+        return micro_batches(list(self.rows(position, rows, context)), micro_tokens), position + rows * context

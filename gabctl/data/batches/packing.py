@@ -1,19 +1,31 @@
 """Whole conversations packed into rows, with no attention between them."""
 
 from bisect import bisect_left, insort
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from gabctl.data.batches.feed import Row, evenly_spaced
 from gabctl.data.batches.prefixes import Prefix, common_prefixes, match_prefixes
-from gabctl.data.shards.folder import Split
+from gabctl.data.shards.folder import Document
 
 _OPEN_ROWS = 64  # how many rows wait for a conversation that fits them; more saves little padding
 _LENGTH_STEP = 128  # a GPU's fused attention wants multiples of it
 _SAMPLED = 2048
 _LITTLE_WASTE = 0.1  # the share of a row that is padding or prefix
+
+
+class Conversations(Protocol):
+    """Such as a split of a shard folder."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Document: ...
+
+    def __iter__(self) -> Iterator[Document]: ...
+
+    def lengths(self) -> np.ndarray: ...
 
 
 def _fitting_length(scored: np.ndarray, most: int) -> int:
@@ -50,7 +62,7 @@ class Profile(NamedTuple):
     tokens: int  # the whole split's own positions, estimated
 
     @classmethod
-    def of(cls, split: Split, *, share_prefixes: bool) -> Profile:
+    def of(cls, split: Conversations, *, share_prefixes: bool) -> Profile:
         sample = [split[index] for index in evenly_spaced(len(split), _SAMPLED)]
         if not sample:
             return cls([], np.zeros(1, int), np.ones(1, int), 0)
@@ -93,7 +105,7 @@ class ChatBlocks:
     """
 
     def __init__(
-        self, split: Split, length: int, seed: int, context: int | None = None, prefixes: Sequence[Prefix] = ()
+        self, split: Conversations, length: int, seed: int, context: int | None = None, prefixes: Sequence[Prefix] = ()
     ) -> None:
         self._split, self._length, self._context = split, length, context or length
         numbers, lengths = match_prefixes(split, prefixes) if prefixes else (np.full(len(split), -1), split.lengths())
@@ -128,10 +140,14 @@ class ChatBlocks:
         assert scored is not None
         return ids, scored
 
-    def block(self, index: int, key: int = 0) -> Row:
+    def contents(self, index: int) -> tuple[list[int], Prefix]:
+        """The conversations in a row, and the prefix that they follow."""
         members = self._members[self._bounds[index] : self._bounds[index + 1]].tolist()
+        return members, self._prefixes[self._prefix_numbers[members[0]]]
+
+    def block(self, index: int, key: int = 0) -> Row:
+        members, prefix = self.contents(index)
         length = self._row_length(int(self._lengths[members[0]]) - 1)
-        prefix = self._prefixes[self._prefix_numbers[members[0]]]
         ids, starts, shared = np.zeros((3, length), np.int32)
         targets, end = np.full(length, -1, np.int32), len(prefix)
         ids[:end] = prefix

@@ -14,6 +14,7 @@ from gabctl.data.corpus.records import (
     as_object,
     find_layout,
     read_conversation,
+    read_pair,
     with_floats,
 )
 from gabctl.errors import InputError
@@ -67,6 +68,17 @@ class Parsed:
         self.flags.append(CLOSES)
         self.prepared.append(prepared)
 
+    def _add_conversation(self, record: dict[str, Any], layout: Layout) -> None:
+        if layout.rejected:
+            assert self.vocabulary
+            self.prepared.append(pair := read_pair(record, layout, self.reading, self.vocabulary))
+            self.texts.append(to_utf8(pair.prompt))
+            self.flags.append(CLOSES)
+            return
+        self.add_chat(read_conversation(record, layout, self.reading))
+        if layout.whole:
+            self.prepared[-1] = self.prepared[-1], with_floats(record)
+
     def add_record(self, record: Any, layout: Layout | None = None) -> None:
         """A table knows its `layout` beforehand."""
         if layout is None:
@@ -82,9 +94,7 @@ class Parsed:
                 self.left_out["with no text"] += 1
                 return
             try:
-                self.add_chat(read_conversation(record, layout, self.reading))
-                if layout.whole:
-                    self.prepared[-1] = self.prepared[-1], with_floats(record)
+                self._add_conversation(record, layout)
             except LeftOut as reason:
                 self.left_out[str(reason)] += 1
         elif not (text := to_utf8(value)) or text.isspace():

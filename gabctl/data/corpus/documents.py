@@ -10,9 +10,10 @@ import numpy as np
 
 from gabctl.data.corpus.inputs import find_inputs
 from gabctl.data.corpus.pipeline import Corpus
-from gabctl.data.corpus.records import Reading
+from gabctl.data.corpus.records import Pair, Reading
 from gabctl.data.corpus.thread_pool import ThreadPool
 from gabctl.data.shards.folder import Continuation, Document
+from gabctl.errors import InputError
 from gabctl.tokenizer import Chat, Vocabulary
 from gabctl.tokenizer.texts import CONTINUES
 
@@ -47,15 +48,23 @@ def read_documents(
 def _prepared(inputs: Sequence[str | Path], reading: Reading, vocabulary: Vocabulary | None = None) -> Iterator[Any]:
     """Of a data set with several splits, only `reading.training` takes the training split."""
     found = find_inputs(inputs, reading).sources if reading.training else find_inputs((), reading, inputs).val_sources
-    corpus = Corpus(found, reading, vocabulary)
+    corpus = Corpus(found, reading, vocabulary, for_model=False)
     with ThreadPool() as pool:
         for batch in corpus.batches(pool):
             yield from batch.rows.prepared if len(batch.rows) else ()
+    corpus.tally.require_meaning(corpus.name)
     corpus.tally.warn()
 
 
 def read_conversations(inputs: Sequence[str | Path], reading: Reading | None = None) -> Iterator[Chat]:
     return _prepared(inputs, replace(reading or Reading(), chat=True))
+
+
+def read_pairs(inputs: Sequence[str | Path], vocabulary: Vocabulary, reading: Reading) -> Iterator[Pair]:
+    for read in _prepared(inputs, replace(reading, chat=True, pairs=True), vocabulary):
+        if isinstance(read, Chat):
+            raise InputError('running text holds no pairs. Use records with "prompt", "chosen" and "rejected".')
+        yield read
 
 
 def read_records(inputs: Sequence[str | Path], reading: Reading) -> Iterator[tuple[Chat, dict[str, Any]]]:

@@ -1,16 +1,18 @@
 """Which rows are held out. A row's content decides, so equal rows share a side, and keep it as the corpus grows."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
 from gabctl.data.corpus.pipeline import TextBatch
 from gabctl.tokenizer import Vocabulary
 from gabctl.tokenizer.gab.kernels import digest, kernel
 from gabctl.tokenizer.gab.sections import is_space
-from gabctl.tokenizer.texts import CLOSES, CONTINUES, LONGEST_WHOLE, MARKED, Texts
+from gabctl.tokenizer.texts import CLOSES, CONTINUES, LONGEST_WHOLE, MARKED, Texts, to_utf8
 
 USUAL_FRACTION = 0.01
 # That fraction of a small set of conversations is too few to judge a model by, so more are held out by default.
@@ -114,6 +116,15 @@ def choose_for_conversations(
         if count := min(int(len(keys) * _LARGEST_FRACTION), _ENOUGH_CONVERSATIONS):
             return HoldOut(int(keys[count])), iter(seen)
     return choose_hold_out(_replay(seen, batches), fraction, chat=True)
+
+
+def held_out_prompts(prompts: Sequence[str], fraction: float | None) -> np.ndarray:
+    """Which of these examples to hold out: a `fraction` of the different prompts, or as many as for conversations."""
+    keys = np.array([xxh3_64_intdigest(to_utf8(prompt)) for prompt in prompts], np.uint64)
+    different = np.unique(keys)
+    if fraction is None:
+        fraction = min(max(_ENOUGH_CONVERSATIONS / len(different), USUAL_FRACTION), _LARGEST_FRACTION)
+    return keys < different[min(math.ceil(fraction * len(different)), len(different) - 1)]
 
 
 def _replay(seen: list[TextBatch], rest: Iterator[TextBatch]) -> Iterator[TextBatch]:

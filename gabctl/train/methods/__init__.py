@@ -8,6 +8,7 @@ from gabctl.train.methods.base import Method
 _METHODS: dict[Kind, str] = {
     "pretrain": "imitation:Pretraining",
     "finetune": "imitation:FineTuning",
+    "dpo": "dpo:Dpo",
 }
 
 

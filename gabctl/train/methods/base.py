@@ -108,9 +108,8 @@ class Method(ABC):
     @abstractmethod
     def objective(self, recipe: Recipe) -> Objective: ...
 
-    def prepare(self, trainer: Trainer, stop: Stop) -> bool:
-        """Work that comes before a sitting's steps. False if a stop on any worker cut it short."""
-        return True
+    def prepare(self, trainer: Trainer, start: str) -> None:  # noqa: B027 - most methods have none
+        """Work that comes before a sitting's steps. `start` is the starting model's fingerprint."""
 
     @abstractmethod
     def take(self, trainer: Trainer, turn: Turn, stop: Stop) -> Lesson | None:

@@ -160,6 +160,13 @@ class LoraSettings(Table, frozen=True):
     markers: Annotated[bool | None, about("train the chat markers' rows of it; default: for the open families")] = None
 
 
+class DpoSettings(Table, frozen=True):
+    beta: Annotated[Positive, about("a margin is this times a log-probability ratio; lower strays further")] = 0.1
+    sft_weight: Annotated[
+        NotNegative, about("weight of the chosen replies' cross-entropy, which keeps them likely")
+    ] = 0.0
+
+
 class Recipe(Table, frozen=True):
     model: ModelSettings = ModelSettings()
     data: DataSettings = msgspec.field(default_factory=DataSettings)
@@ -167,6 +174,7 @@ class Recipe(Table, frozen=True):
     optimizer: OptimizerSettings = OptimizerSettings()
     routing: RoutingSettings = RoutingSettings()
     lora: LoraSettings = LoraSettings()
+    dpo: DpoSettings = DpoSettings()
     grpo: GrpoSettings = GrpoSettings()
 
 

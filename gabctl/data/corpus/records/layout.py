@@ -4,6 +4,7 @@ import difflib
 import re
 import shlex
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
@@ -33,7 +34,7 @@ WEIGHTS = ("weight", "loss_weight", "train", "training")
 _VERDICTS = ("correct", "is_correct", *WEIGHTS)  # of the record's usual reply
 
 # Fields that change a conversation's meaning in a way that cannot be learnt, and what to say when one is filled in.
-_PAIR = 'makes this a preference pair, not an ordinary reply. To learn the better reply alone, pass --reply-field "{}"'
+_PAIR = 'makes this a preference pair, which `gabctl dpo` learns. For the better reply alone, pass --reply-field "{}"'
 _OVERRIDE = "To learn without it, name what to read with --field, or with --prompt-field and --reply-field"
 _REFUSED = {
     **dict.fromkeys(
@@ -63,6 +64,7 @@ class Layout(NamedTuple):
     messages: str | None = None  # a list of messages, or text with the markers written out
     question: tuple[str, ...] = ()  # the parts of the user's turn
     answer: str | None = None
+    rejected: str | None = None  # in a pair, whose chosen reply is the `answer`
     system: str | None = None
     history: str | None = None
     thinking: str | None = None
@@ -92,6 +94,7 @@ class Layout(NamedTuple):
         if not (self.question and self.answer and (unread or taken)):
             return None
         read = f"the question is {' + '.join(self.question)}{taken} and the reply {self.answer}"
+        read += f", preferred to {self.rejected}" * bool(self.rejected)
         return f"{read}. Not read: {_listed(unread)}" if unread else read
 
 
@@ -231,9 +234,20 @@ def no_conversation(fields: tuple[str, ...], prompt: str | None = None, reply: s
     return names.fault("no conversation was found", names.suggestion(prompt, reply))
 
 
+def _find_pair(fields: tuple[str, ...], reading: Reading) -> Layout:
+    if reading.field or reading.reply_field:
+        raise BadRecord('the replies of a pair are "chosen" and "rejected". Leave out --field and --reply-field')
+    names = _Names(fields)
+    for rejected, chosen in _PAIRS.items():
+        if len(sides := names.all([chosen, rejected])) == 2:
+            layout = _find_layout(fields, replace(reading, reply_field=sides[0]))
+            return layout._replace(rejected=sides[1], thinking=None, verdict=None)
+    raise names.fault("no pair of replies was found", 'Name them "chosen" and "rejected"')
+
+
 @lru_cache(1024)
 def find_layout(fields: tuple[str, ...], reading: Reading) -> Layout:
-    layout = _find_layout(fields, reading)
+    layout = (_find_pair if reading.pairs else _find_layout)(fields, reading)
     if reading.whole:
         layout = layout._replace(answer=None, thinking=None, verdict=None, whole=True)
     plain = layout == Layout(question=layout.question, answer=layout.answer) and bool(layout.question and layout.answer)

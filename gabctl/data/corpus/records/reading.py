@@ -22,6 +22,7 @@ class Reading:
     include: tuple[str, ...] = ()  # patterns for the files of a folder
     exclude: tuple[str, ...] = ()
     replies: bool = True  # False reads questions, which may lack their replies
+    pairs: bool = False  # True reads a chosen and a rejected reply from each record
     whole: bool = False  # True keeps each record beside its question, and reads no field as a reply
     training: bool = False  # True leaves out the records that say they are of a held-out split
 

@@ -1,0 +1,100 @@
+"""A record with a chosen and a rejected reply, as the ids of both sides."""
+
+import re
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from msgspec.structs import replace as changed
+
+from gabctl.data.corpus.records.conversations import read_conversation
+from gabctl.data.corpus.records.layout import Layout
+from gabctl.data.corpus.records.messages import is_message
+from gabctl.data.corpus.records.reading import Reading
+from gabctl.data.corpus.records.values import BadRecord, LeftOut, as_json, as_text, is_empty
+from gabctl.tokenizer import Chat, Vocabulary
+
+type Side = tuple[np.ndarray, np.ndarray]  # the ids of a prompt and a reply, and which of them are the reply's
+
+_WRITTEN_MESSAGES = re.compile(r"""\s*\[\s*\{\s*['"](role|content|from)['"]""")  # as a table's cell holds them
+
+
+class Pair(NamedTuple):
+    prompt: str  # pairs that have the same one are held out together
+    chosen: Side
+    rejected: Side
+    plain: bool = False  # it is running text, outside the chat template
+
+
+def common_length(first: np.ndarray, second: np.ndarray) -> int:
+    """How many ids both begin with."""
+    size = min(len(first), len(second))
+    return int(np.append(first[:size] != second[:size], True).argmax())
+
+
+def _running_text(record: dict[str, Any], layout: Layout, vocabulary: Vocabulary) -> tuple[str, ...] | None:
+    """A prompt and two continuations, unless they are a question and two replies.
+
+    They are if they have no field for the prompt, if it is in the model's template already, or if both begin with the
+    space that joins them to it.
+    """
+    names = *layout.question, str(layout.answer), str(layout.rejected)
+    if layout.messages or len(names) > 3 or any(type(record[name]) is not str for name in names):
+        return None
+    *asked, chosen, rejected = (as_text(record[name], name) for name in names)
+    if not asked:
+        return "", chosen, rejected
+    goes_on = chosen[:1] == rejected[:1] == " " and not (layout.system and not is_empty(record[layout.system]))
+    return (*asked, chosen, rejected) if goes_on or asked[0].startswith(tuple(vocabulary.markers)) else None
+
+
+def _text_pair(prompt: str, chosen: str, rejected: str, vocabulary: Vocabulary) -> Pair:
+    if not chosen.strip() or not rejected.strip():
+        raise BadRecord("a reply is empty. Fill it in or remove the record")
+    written_out = (prompt + chosen).startswith(tuple(vocabulary.markers))
+
+    def encode(text: str, *, closed: bool) -> np.ndarray:
+        ids = vocabulary.with_start(vocabulary.encode(text, plain=not written_out).tolist())
+        ended = written_out and not vocabulary.stop_ids.isdisjoint(ids[-2:])  # a line break may follow the marker
+        is_open = closed and not ended and vocabulary.separator is not None
+        return np.array([*ids, vocabulary.separator] if is_open else ids, np.int32)
+
+    sides = [encode(prompt + reply, closed=True) for reply in (chosen, rejected)]
+    common = min(common_length(encode(prompt, closed=False) if prompt else sides[0], side) for side in sides)
+    if not common:
+        raise BadRecord('the two sides do not begin with a prompt. Put the question in a field named "prompt"')
+    first, second = ((ids, np.arange(len(ids)) >= common) for ids in sides)
+    return Pair(prompt or vocabulary.decode(sides[0][:common]).decode(errors="replace"), first, second, plain=True)
+
+
+def _chat_pair(chosen: Chat, rejected: Chat, vocabulary: Vocabulary) -> Pair:
+    """The prompt is the messages that both begin with. Every turn of the assistant's after it is scored."""
+    first, second = ([changed(message, scored=True) for message in chat.messages] for chat in (chosen, rejected))
+    common = next((index for index, (one, other) in enumerate(zip(first, second, strict=False)) if one != other), None)
+    if common is None:
+        raise LeftOut("whose replies are the same")
+    if not first[common].role == second[common].role == "assistant":
+        raise BadRecord("the two sides have different prompts. Give both the same messages before the reply")
+    prompt = [changed(message, scored=message.role != "assistant") for message in first[:common]]
+    one, other = (
+        vocabulary.template.encode(changed(chosen, messages=prompt + own[common:])) for own in (first, second)
+    )
+    return Pair("\n".join(message.content.strip() for message in prompt), one, other)
+
+
+def read_pair(record: dict[str, Any], layout: Layout, reading: Reading, vocabulary: Vocabulary) -> Pair:
+    for name in *layout.question, str(layout.answer), str(layout.rejected):
+        written = type(record[name]) is str and _WRITTEN_MESSAGES.match(record[name])
+        if written and is_message((messages := as_json(record[name], name))[0]):
+            record = record | {name: messages}
+    if texts := _running_text(record, layout, vocabulary):
+        pair = _text_pair(texts[0], texts[1], texts[2], vocabulary)
+    else:
+        chosen, rejected = (
+            read_conversation(record, layout._replace(answer=name), replace(reading, pairs=False, reply_field=name))
+            for name in (layout.answer, layout.rejected)
+        )
+        pair = _chat_pair(chosen, rejected, vocabulary)
+    if np.array_equal(pair.chosen[0], pair.rejected[0]):
+        raise LeftOut("whose replies are the same")
+    return pair
