@@ -79,13 +79,14 @@ def test_a_step_of_muon_that_is_not_finite_changes_nothing(backend, uncompiled):
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "q8"])
-def test_weights_joined_for_decoding_keep_their_values_and_take_no_more_memory(dtype):
+def test_weights_joined_for_decoding_keep_their_values_and_lie_in_the_joined_matrix(dtype):
     with ops.use_definitions():
         model = model_as(DENSE, dtype)
-        expected, held = np.array(model.logits(IDS[:4])), mx.get_active_memory()
+        expected = np.array(model.logits(IDS[:4]))
         assert_close(model.extend([model.new_cache()], mx.array(IDS[:4]), [4], every_place=True), expected, 2e-2)
-        mx.synchronize()
-        assert mx.get_active_memory() - held < model.blocks[0].attention.weights.query.nbytes
+        weights = model.blocks[0].attention.weights
+        query, key = (ops.view(getattr(weight, "codes", weight)) for weight in (weights.query, weights.key))
+        assert key.ctypes.data == query.ctypes.data + query.nbytes
         assert np.array_equal(model.logits(IDS[:4]), expected)
 
 
