@@ -12,6 +12,7 @@ from benchmarks import (
     gpu,
     graphs,
     inference,
+    preferences,
     report,
     rounding,
     serving,
@@ -25,7 +26,20 @@ from gabctl.errors import GabError
 
 
 def all_rows() -> list[Row]:
-    areas = engines, rounding, serving, tuning, training, inference, starting, gpu, graphs, tokenizing, converting
+    areas = (
+        engines,
+        rounding,
+        serving,
+        tuning,
+        preferences,
+        training,
+        inference,
+        starting,
+        gpu,
+        graphs,
+        tokenizing,
+        converting,
+    )
     return [row for area in areas for row in area.rows()]
 
 

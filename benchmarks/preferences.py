@@ -9,14 +9,24 @@ import json
 import re
 import shutil
 import sys
+import tempfile
+import time
+from contextlib import nullcontext
+from functools import partial
 from itertools import product
 from pathlib import Path
 from statistics import mean
 
+from benchmarks import peers
 from benchmarks.finetuning import MODEL
-from benchmarks.harness import CACHE, GABCTL, run_command
+from benchmarks.harness import CACHE, GABCTL, Contender, Figure, Measure, Row, run_command, warmed
+from benchmarks.open_models import SMOLLM2_135M
+lazy from benchmarks import trl_dpo
+lazy from gabctl.train.job import Request
+lazy from gabctl.train.session import Sitting, open_session
 
 FOLDER = CACHE / "preferences"
+_TIMED_PAIRS = 64
 _TOPICS = [
     "bees",
     "volcanoes",
@@ -120,6 +130,43 @@ def _report(label: str, model: str | Path, names: list[str], options: argparse.N
     tokens = mean(len(reply["token_ids"]) for reply in replies)
     print(f"{label}: {shown}, {tokens:.0f} tokens a reply, loss on the text {json.loads(scored.stdout)['loss']:.4f}")
     print(*(f"    {reply['prompt']} {reply['text']!r}" for reply in replies[::13]), sep="\n", flush=True)
+
+
+def _timed_pairs() -> list[dict[str, str]]:
+    return [json.loads(line) for line in pairs_file("brief").read_text().splitlines()[:_TIMED_PAIRS]]
+
+
+def _in_gabctl() -> Measure:
+    """Pairs a second over one pass, from the start of the reference's forward passes to the end of the last step."""
+
+    def measure() -> float:
+        began, steps = {}, []
+
+        def progress(title: str, *_: object) -> nullcontext:
+            began[title] = time.perf_counter()
+            return nullcontext(lambda *_: None)
+
+        with tempfile.TemporaryDirectory(dir=CACHE) as folder:
+            (data := Path(folder, "pairs.jsonl")).write_text("\n".join(map(json.dumps, _timed_pairs())))
+            changes = f"train.from={SMOLLM2_135M.folder()}", f"data.path={data}", "data.val_fraction=0", "train.epochs=1"
+            with open_session(Request("dpo", "auto", changes), Sitting(Path(folder, "run"), progress=progress)) as session:
+                session.train(lambda metrics: steps.append((metrics["pairs"], time.perf_counter())))
+        return min(sum(pairs for pairs, _ in steps), _TIMED_PAIRS) / (steps[-1][1] - began["Scoring the reference"])
+
+    return warmed(measure)
+
+
+def _in_trl(compiled: bool) -> Measure:
+    return trl_dpo.training(SMOLLM2_135M.folder(), _timed_pairs(), compiled)
+
+
+def rows() -> list[Row]:
+    rivals = [
+        Contender(f"TRL {peers.best_precision()} {way}", partial(_in_trl, way == "compiled"), peers.PYTORCH, peers.not_installed("trl"))
+        for way in ("eager", "compiled")
+    ]
+    figure = Figure(f"{SMOLLM2_135M.title}: DPO with LoRA", "pairs/s", 3)
+    return [Row("dpo", [figure], Contender("gabctl", _in_gabctl), rivals, _timed_pairs, rounds=3)]
 
 
 def main(arguments: list[str]) -> None:

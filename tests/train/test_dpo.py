@@ -87,7 +87,7 @@ ASKED, GOOD, BAD = said("user", "Who?"), said("assistant", "I."), said("assistan
         {"prompt": "Who?", "chosen": [ASKED, GOOD], "rejected": [ASKED, BAD], "messages": [ASKED, GOOD]},
         {"conversations": [{"from": "human", "value": "Who?"}], "chosen": GOOD, "rejected": BAD},
         {"input": {"messages": [ASKED]}, "preferred_output": [GOOD], "non_preferred_output": [BAD]},
-        {"prompt": "<|user|>Who?<|end|><|assistant|>", "chosen": "I.<|end|>", "rejected": "You.<|end|>"},
+        {"prompt": "<|user|>Who?<|end|><|assistant|>", "chosen": "I.<|end|>", "rejected": "You."},
     ],
 )
 def test_every_form_of_a_pair_gives_the_same_tokens(tmp_path, model, record):

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from gabctl.data.corpus.records.layout import Layout
 from gabctl.data.corpus.records.messages import is_message
 from gabctl.data.corpus.records.reading import Reading
 from gabctl.data.corpus.records.values import BadRecord, LeftOut, as_json, as_text, is_empty
-from gabctl.tokenizer import Chat, Vocabulary
+from gabctl.tokenizer import Chat, Message, Vocabulary
 
 type Side = tuple[np.ndarray, np.ndarray]  # the ids of a prompt and a reply, and which of them are the reply's
 
@@ -48,16 +49,23 @@ def _running_text(record: dict[str, Any], layout: Layout, vocabulary: Vocabulary
     return (*asked, chosen, rejected) if goes_on or asked[0].startswith(tuple(vocabulary.markers)) else None
 
 
+@lru_cache(1)
+def _end_of_turn(vocabulary: Vocabulary) -> int:
+    ids, scored = vocabulary.template.encode(Chat([Message("user", "a"), Message("assistant", "b")]))
+    return int(ids[scored][-1])
+
+
 def _text_pair(prompt: str, chosen: str, rejected: str, vocabulary: Vocabulary) -> Pair:
     if not chosen.strip() or not rejected.strip():
         raise BadRecord("a reply is empty. Fill it in or remove the record")
     written_out = (prompt + chosen).startswith(tuple(vocabulary.markers))
+    end = _end_of_turn(vocabulary) if written_out and vocabulary.can_chat else vocabulary.separator
 
     def encode(text: str, *, closed: bool) -> np.ndarray:
         ids = vocabulary.with_start(vocabulary.encode(text, plain=not written_out).tolist())
         ended = written_out and not vocabulary.stop_ids.isdisjoint(ids[-2:])  # a line break may follow the marker
-        is_open = closed and not ended and vocabulary.separator is not None
-        return np.array([*ids, vocabulary.separator] if is_open else ids, np.int32)
+        is_open = closed and not ended and end is not None
+        return np.array([*ids, end] if is_open else ids, np.int32)
 
     sides = [encode(prompt + reply, closed=True) for reply in (chosen, rejected)]
     common = min(common_length(encode(prompt, closed=False) if prompt else sides[0], side) for side in sides)
