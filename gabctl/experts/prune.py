@@ -35,8 +35,8 @@ def pruned_config(config: ModelConfig, experts: int) -> ModelConfig:
 
 
 def importance(observation: Observation) -> np.ndarray:
-    """`[blocks, experts]`: how much each one added to the tokens' states. A rare expert can matter by being loud."""
-    return observation.sums(observation.shares * observation.norms)
+    """`[blocks, experts]`: the energy that each added to the tokens' states. A rare expert can matter by being loud."""
+    return observation.sums(np.square(observation.shares * observation.norms, dtype=np.float64))
 
 
 def highest(scores: np.ndarray, count: int) -> np.ndarray:
