@@ -35,6 +35,7 @@ _JOBS = {
         "pretrain": "train:pretrain",
         "finetune": "train:finetune",
         "dpo": "train:dpo",
+        "grpo": "grpo:grpo",
         "sweep": "sweep:sweep",
     },
     "Measure": {
@@ -60,6 +61,7 @@ _STRAY_WORD_ADVICE = {
     "generate": "Put the prompt in quotes, and name a model with -m.",
     "finetune": "Name the model to start from with --from, and the shards with --data.",
     "dpo": "Name the model to start from with --from, and the pairs with --data.",
+    "grpo": "Name the model to start from with --from, and the questions with --data.",
     "pretrain": "Name the shards with --data.",
     "demo": "Name a folder with -o.",
 }

@@ -16,9 +16,13 @@ def chat_of(question: str, system: str = "") -> Chat:
     return _ready(Chat([Message("user", question)]), system)
 
 
+def is_plain_list(path: Path) -> bool:
+    return path.suffix.lower() in ("", ".txt", ".text", ".md") and not path.is_dir()
+
+
 def read_questions(path: Path, reading: Reading, system: str = "") -> list[Chat]:
     """A question on each line of a text file, or the records of any other corpus, less a reply that ends them."""
-    if path.suffix.lower() in ("", ".txt", ".text", ".md") and not path.is_dir():
+    if is_plain_list(path):
         return [chat_of(line, system) for line in read_prompts(path)]
     return [_ready(chat, system) for chat in read_conversations([path], replace(reading, replies=False))]
 

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from decimal import Decimal, DecimalException
 from typing import Any, Literal
 
+from gabctl.errors import InputError
+
 type Match = Literal["exact", "number", "json", "contains"]
 
 # Digits with whatever joins them, so that the end of 1/2, 3:30 or 2024-05-01 is never taken for a number of its own.
@@ -75,6 +77,16 @@ _READERS: dict[Match, Callable[[str], Any]] = {"number": final_number, "json": j
 def can_match(rule: Match, expected: str) -> bool:
     """Whether any answer could be right: `number` and `json` need the expected one to be of their kind."""
     return _READERS.get(rule, str.strip)(expected) is not None
+
+
+def check_expected(rule: Match, expected: list[str], source: str) -> None:
+    for number, text in enumerate(expected, 1):
+        if not can_match(rule, text):
+            kind = "is not JSON" if rule == "json" else "holds no number"
+            raise InputError(
+                f"{source}: the reply to question {number:,}, {text[:60]!r}, {kind}. "
+                "Correct it, or choose another --match."
+            )
 
 
 def matches(rule: Match, answer: str, expected: str) -> bool:

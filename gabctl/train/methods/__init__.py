@@ -9,6 +9,7 @@ _METHODS: dict[Kind, str] = {
     "pretrain": "imitation:Pretraining",
     "finetune": "imitation:FineTuning",
     "dpo": "dpo:Dpo",
+    "grpo": "grpo:Grpo",
 }
 
 
