@@ -11,7 +11,7 @@ from gabctl.runs.metrics import Metrics, figures
 from gabctl.train.recipe import Recipe
 
 type Load = list[list[float]]  # each block's shares of its assignments, by expert
-type Findings = Iterator[tuple[str, str]]  # a fault's name, and what to tell the user
+type Finding = tuple[str, str, str]  # a fault's name, what shows it, and the change that cures it
 
 _MANY_DROPPED = 0.15
 _ALIVE, _DEAD = 0.25, 0.02  # of an even share
@@ -41,97 +41,102 @@ class _Stretch(msgspec.Struct):
     load: Load = []
 
 
-def stretch_steps(recipe: Recipe) -> int:
-    return min(max(recipe.train.steps // 1000 * 10, 20), 500)
-
-
 class Health(msgspec.Struct):
     """What has been seen and said so far. Checkpoints hold it, so a resumed run neither forgets nor repeats itself."""
 
     step: int = 0
     said: list[str] = []
+    since: dict[str, int] = {}  # the first step of each fault that has lasted until now
     stretch: _Stretch = msgspec.field(default_factory=_Stretch)
     first_load: Load = []
     lowest_loss: float | None = None
     lowest_held_out: HeldOut | None = None
 
-    def observe(self, line: Metrics, held_out: HeldOut | None, recipe: Recipe) -> dict[str, str]:
+
+class Examiner:
+    """Follows a run, and keeps what it learns in `health`. `usual_lr` is the default for the run's kind and model."""
+
+    def __init__(self, health: Health, recipe: Recipe, usual_lr: float) -> None:
+        self.health, self._recipe, self._usual_lr = health, recipe, usual_lr
+        self._steps = recipe.train.steps
+        self._stretch_steps = min(max(self._steps // 1000 * 10, 20), 500)
+
+    def observe(self, line: Metrics, held_out: HeldOut | None) -> dict[str, str]:
         """The faults that this step shows for the first time. Its `block_load` stays only at the end of a stretch."""
-        found: dict[str, str] = {}
-        if line["step"] > self.step:  # a resumed run reports its last step again
-            self.step = line["step"]
+        health, found = self.health, list[Finding]()
+        if line["step"] > health.step:  # a resumed run reports its last step again
+            health.step = line["step"]
             self._add(line)
-            if self.stretch.steps and (self.step % stretch_steps(recipe) == 0 or self.step == recipe.train.steps):
-                found |= self._end_stretch(line, recipe)
+            if health.step % self._stretch_steps == 0 or health.step == self._steps:
+                found += self._end_stretch(line)
         if held_out:
-            found |= self._turned(held_out, "reward" if "val_reward" in line else "loss", recipe)
+            found += self._turned(held_out, "reward" if "val_reward" in line else "loss")
         new = {}
-        for name, text in found.items():
-            if not {name, "diverged"} & set(self.said):  # whatever follows a divergence is only its symptom
-                self.said.append(name)
-                new[name] = text
+        for fault, cause, change in found:
+            if not {fault, "diverged"} & set(health.said):  # whatever follows a divergence is only its symptom
+                health.said.append(fault)
+                new[fault] = f"{cause}. Train again with --restart --set {change}"
         return new
 
+    def _lasts(self, fault: str, present: bool, steps: int) -> bool:
+        """Whether the fault has been present at every look for this many steps."""
+        if not present:
+            self.health.since.pop(fault, None)
+        return present and self.health.step - self.health.since.setdefault(fault, self.health.step) >= steps
+
     def _add(self, line: Metrics) -> None:
-        load, stretch = line.pop("block_load", []), self.stretch
+        load, health, stretch = line.pop("block_load", []), self.health, self.health.stretch
         if line.get("skipped"):
             return
         stretch.steps += 1
         stretch.loss += line["loss"]
         stretch.dropped += line.get("dropped", 0)
-        stretch.load = np.add(stretch.load or 0, load).tolist()
-        self.first_load = self.first_load or load
-        if self.lowest_loss is None:
-            self.lowest_loss = line["loss"]
+        if load:
+            stretch.load, health.first_load = np.add(stretch.load or 0, load).tolist(), health.first_load or load
+        if health.lowest_loss is None:
+            health.lowest_loss = line["loss"]
 
-    def _end_stretch(self, line: Metrics, recipe: Recipe) -> Findings:
-        stretch, self.stretch = self.stretch, _Stretch()
-        load = np.array(stretch.load) / stretch.steps
-        if load.size:
+    def _end_stretch(self, line: Metrics) -> Iterator[Finding]:
+        stretch, self.health.stretch = self.health.stretch, _Stretch()
+        if stretch.steps >= _FEWEST_STEPS and "loss" in figures(line):
+            yield from self._diverged(stretch.loss / stretch.steps)
+        if stretch.load:
+            load = np.array(stretch.load) / np.sum(stretch.load, axis=1, keepdims=True)
             line["block_load"] = load.round(4).tolist()
-        if stretch.steps < _FEWEST_STEPS:
-            return
-        if "loss" in figures(line):
-            yield from self._diverged(stretch.loss / stretch.steps, recipe)
-        if load.size and self.step >= min(max(recipe.train.steps // 4, 100), 2000):  # routers take a while to settle
-            yield from self._dead(load, recipe)
-            yield from _dropping(stretch.dropped / stretch.steps)
+            yield from self._routing(load, stretch.dropped / stretch.steps)
 
-    def _diverged(self, loss: float, recipe: Recipe) -> Findings:
-        assert self.lowest_loss is not None
-        if loss > 1.1 * self.lowest_loss + 0.5:
-            cause = f"the loss has diverged: it was {self.lowest_loss:.2f} and is now {loss:.2f}"
-            yield "diverged", _advice(cause, f"optimizer.lr={recipe.optimizer.lr / 10:.2g}")
-        self.lowest_loss = min(self.lowest_loss, loss)
+    def _diverged(self, loss: float) -> Iterator[Finding]:
+        lowest = self.health.lowest_loss or 0.0
+        if loss > 1.1 * lowest + 0.5:
+            lr = min(self._recipe.optimizer.lr / 3, self._usual_lr)
+            yield (
+                "diverged",
+                f"the loss has diverged: it was {lowest:.2f} and is now {loss:.2f}",
+                f"optimizer.lr={lr:.2g}",
+            )
+        self.health.lowest_loss = min(lowest, loss)
 
-    def _dead(self, load: np.ndarray, recipe: Recipe) -> Findings:
-        """A trained model has experts that narrow data never needs. Only those that this run has starved count."""
-        even = 1 / load.shape[1]
-        dead = (load < _DEAD * even) & (np.array(self.first_load) > _ALIVE * even)
-        if dead.mean() >= _MANY_DEAD and not recipe.lora.rank:
+    def _routing(self, load: np.ndarray, dropped: float) -> Iterator[Finding]:
+        """Routers take a while to settle, so only what lasts is a fault."""
+        patience, even = min(max(self._steps // 4, 200), 2000), 1 / load.shape[1]
+        # A trained model has experts that narrow data never needs. Only those that this run has starved count.
+        dead = (load < _DEAD * even) & (np.array(self.health.first_load) > _ALIVE * even)
+        if self._lasts("dead_experts", dead.mean() >= _MANY_DEAD, patience) and not self._recipe.lora.rank:
             cause = f"{dead.sum()} of the {dead.size} experts in all blocks no longer get tokens"
-            stronger = max(10 * recipe.routing.balance_loss, 0.1)
-            yield "dead_experts", _advice(cause, f"routing.balance_loss={stronger:.2g}")
+            stronger = max(10 * self._recipe.routing.balance_loss, 0.1)
+            yield "dead_experts", cause, f"routing.balance_loss={stronger:.2g}"
+        if self._lasts("dropped", dropped > _MANY_DROPPED, patience):
+            cause = f"{dropped:.0%} of the assignments are dropped, because their experts are full"
+            yield "dropped", cause, "routing.capacity_factor=0"
 
-    def _turned(self, now: HeldOut, measure: str, recipe: Recipe) -> Findings:
-        """A run that keeps its best step needs no advice."""
-        lowest, ratio = self.lowest_held_out, now.ratio
-        if not math.isfinite(ratio.value):
-            return
-        if not lowest or ratio.value < lowest.ratio.value:
-            self.lowest_held_out = now
-        elif not recipe.train.keep_best and lowest.counts == now.counts and len(now.counts) >= _FEWEST_EXAMPLES:
-            rise, error = ratio.minus(lowest.ratio)
-            if rise > max(_STANDARD_ERRORS * error, _CLEAR_RISE):
-                cause = f"the held-out {measure} has turned: it is {rise:.2f} worse than at step {lowest.step:,}"
-                yield "turned", _advice(cause, "train.keep_best=true")
-
-
-def _dropping(share: float) -> Findings:
-    if share > _MANY_DROPPED:
-        cause = f"{share:.0%} of the assignments are dropped, because their experts are full"
-        yield "dropped", _advice(cause, "routing.capacity_factor=0")
-
-
-def _advice(cause: str, change: str) -> str:
-    return f"{cause}. Train again with --restart --set {change}"
+    def _turned(self, now: HeldOut, measure: str) -> Iterator[Finding]:
+        """One bad measurement may be a passing spike, unless it is the last."""
+        lowest, rise, error = self.health.lowest_held_out, 0.0, 0.0
+        if now.ratio.value < (lowest.ratio.value if lowest else math.inf):
+            self.health.lowest_held_out = now
+        elif lowest and lowest.counts == now.counts and len(now.counts) >= _FEWEST_EXAMPLES:
+            rise, error = now.ratio.minus(lowest.ratio)
+        clear = rise > max(_STANDARD_ERRORS * error, _CLEAR_RISE)
+        if self._lasts("turned", clear, int(now.step < self._steps)) and lowest and not self._recipe.train.keep_best:
+            cause = f"the held-out {measure} has turned: it is {rise:.2f} worse than at step {lowest.step:,}"
+            yield "turned", cause, "train.keep_best=true"

@@ -9,7 +9,7 @@ from gabctl.infer.estimates import Ratio
 from gabctl.runs.folder import VERSION
 from gabctl.runs.metrics import Metrics
 from gabctl.runs.writer import RunWriter
-from gabctl.train.health import Health, HeldOut
+from gabctl.train.health import Examiner, Health, HeldOut
 from gabctl.train.recipe import Recipe
 lazy from gabctl.runs.tensorboard import EventFile
 
@@ -17,14 +17,14 @@ log = logging.getLogger(__name__)
 
 
 class Monitor:
-    def __init__(self, run: RunWriter, recipe: Recipe, health: Health) -> None:
-        self._run, self._recipe, self._health = run, recipe, health
+    def __init__(self, run: RunWriter, recipe: Recipe, health: Health, usual_lr: float = 3e-4) -> None:
+        self._run, self._examiner = run, Examiner(health, recipe, usual_lr)
         self._events = EventFile(run, recipe.train.steps) if recipe.train.tensorboard else None
 
     def record(self, line: Metrics, held_out: Ratio | None) -> None:
         """Complete the line in place, and write it. `held_out` is what was measured at this step; lower is better."""
         measured = held_out and HeldOut(line["step"], held_out.amounts.tolist(), held_out.counts.tolist())
-        faults = self._health.observe(line, measured, self._recipe)
+        faults = self._examiner.observe(line, measured)
         if faults:
             line["warnings"] = line.get("warnings", {}) | faults
         self._run.append_metrics(line)
@@ -32,7 +32,7 @@ class Monitor:
             self._events.add(line)
         for text in faults.values():
             log.warning(f"step {line['step']:,}: {text}")
-        for kept in measured, self._health.lowest_held_out:
+        for kept in measured, self._examiner.health.lowest_held_out:
             if kept and kept.step == line.get("model_step"):
                 self._keep(kept)
                 break

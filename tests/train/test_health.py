@@ -7,12 +7,18 @@ import pytest
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 from gabctl.runs import tensorboard
-from gabctl.train.health import Health
+from gabctl.train.health import Examiner, Health
 from gabctl.train.recipe import load_recipe
 from tests.conftest import FIXTURES
 from tests.train.conftest import SUBJECTS, THINGS, VERBS, column, metrics, sets, shard
 
 QUICK = {"train_tokens_per_step": 64, "train_eval_tokens": 512, "train_eval_every": 40}
+
+
+def said(figures_at):
+    examiner = Examiner(Health(), load_recipe("mini", ["train.steps=400"]), 3e-4)
+    lines = ({"step": step, "loss": 1.0} | figures_at(step) for step in range(1, 401))
+    return [fault for line in lines for fault in examiner.observe(line, None)]
 
 
 def faults(run):
@@ -23,10 +29,10 @@ def faults(run):
     ("fault", "changes"),
     [
         ("diverged", {"optimizer_lr": 1, "train_steps": 40}),
-        ("dropped", {"routing_capacity_factor": 0.7, "routing_balance_loss": 0.1, "train_steps": 120}),
+        ("dropped", {"routing_capacity_factor": 0.7, "routing_balance_loss": 0.1, "train_steps": 280}),
         (
             "dead_experts",
-            {"routing_balance_loss": 0, "routing_capacity_factor": 0, "model_experts": 8, "train_steps": 120},
+            {"routing_balance_loss": 0, "routing_capacity_factor": 0, "model_experts": 8, "train_steps": 280},
         ),
     ],
 )
@@ -58,9 +64,12 @@ def test_a_held_out_loss_that_turns_is_reported_unless_the_best_step_is_kept(gab
 
 
 def test_experts_that_were_idle_from_the_start_are_not_dead():
-    recipe, health = load_recipe("mini", ["train.steps=200"]), Health()
-    for step in range(1, 201):
-        assert not health.observe({"step": step, "loss": 1.0, "block_load": [[0.6, 0.4, 0, 0]]}, None, recipe)
+    assert said(lambda step: {"block_load": [[0.6, 0.4, 0, 0]]}) == []
+    assert said(lambda step: {"block_load": [[0.6, 0.4, 0, 0] if step < 50 else [1, 0, 0, 0]]}) == ["dead_experts"]
+
+
+def test_drops_that_pass_are_no_fault_and_nor_are_steps_that_route_nothing():
+    assert said(lambda step: {"block_load": [[0.5, 0.5]], "dropped": 0.3 * (step < 150)} if step % 7 else {}) == []
 
 
 def test_each_blocks_load_is_a_mean_over_steps_whatever_the_stops(gabctl, pretrain, tmp_path):
