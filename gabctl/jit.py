@@ -22,8 +22,10 @@ from typing import Any
 
 import llvmlite
 import numba
+import numpy as np
 from numba.core import serialize
 from numba.core.caching import NullCache
+from numba.core.codegen import get_host_cpu_features
 from numba.core.compiler import CompileResult
 from numba.core.registry import cpu_target
 from numba.core.runtime import rtsys
@@ -37,6 +39,11 @@ _SOURCES = Path(__file__).parent.parent
 _IMPORT = re.compile(r"^from (gabctl[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _KEEP_SECONDS = 30 * 24 * 3600
+
+# LLVM does not list Arm's dot-product instructions among a processor's features, on Linux or macOS. NumPy finds them.
+_SIMD = np.show_config("dicts")["SIMD Extensions"]
+if numba.config.CPU_FEATURES is None and "ASIMDDP" in _SIMD.get("baseline", []) + _SIMD.get("found", []):
+    numba.config.CPU_FEATURES = f"{get_host_cpu_features()},+dotprod".lstrip(",")
 
 
 def cache_folder() -> Path:

@@ -20,13 +20,13 @@ lazy from gabctl.ops.cpu.simd import codegen
 
 def assembly(triple, features):
     module, pointer = ir.Module(), codegen.FLOAT.as_pointer()
-    for bits in *ops.CODE_BITS, tile.FROM_FLOATS:
+    for bits in *ops.CODE_BITS, tile.WIDE:
         function = ir.Function(module, ir.FunctionType(ir.VoidType(), [pointer, codegen.INT64]), f"tile{bits}")
         code, (data, size) = codegen.Code(function.append_basic_block()), function.args
         array = SimpleNamespace(data=data, rows=size, columns=size, stride=size)
 
         def words(group, code=code, data=data, bits=bits):
-            count = tile.group_words(bits) - 2
+            count = ops.GROUP // tile.per_word(bits)
             return [[code.get(code.at(code.at(data, group), 64 * word), codegen.INTS)] for word in range(count)]
 
         tile.emit_tile(code, bits, 1, 1, array, words, data, array, data)

@@ -6,10 +6,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from gabctl import jit
-from gabctl.ops.cpu.simd.processor import HAS_VNNI, LANES
+from gabctl.ops.cpu.simd.processor import HAS_SDOT, HAS_VNNI, LANES
 
 ROOT = Path(__file__).parents[2]
 X86, ARM, AVX512 = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu", "+avx2,+avx512f,+avx512bw,+avx512vl"
@@ -65,10 +66,10 @@ def test_the_kernel_tests_pass_with_fewer_instructions(name):
 @pytest.mark.parametrize(
     ("triple", "features", "expected"),
     [
-        (X86, AVX512, {r"vpmaddubsw.*zmm": 3 * 16, r"vpmaddwd.*zmm": 4 + 2 * 32}),
-        (X86, AVX512 + ",+avx512vnni", {r"vpdpbusd.*zmm": 3 * 16 + 2 * 16, r"vpdpwssd.*zmm": 32}),
-        (X86, "+avx2,+fma,+avxvnni", {r"vex.\s+vpdpbusd.*ymm": 3 * 16 + 2 * 16, r"vex.\s+vpdpwssd.*ymm": 32}),
-        (ARM, "+neon,+dotprod", {"sdot": 3 * 16 + 2 * 16}),
+        (X86, AVX512, {r"vpmaddubsw.*zmm": 4 * 16, r"vpmaddwd.*zmm": 8 + 32}),
+        (X86, AVX512 + ",+avx512vnni", {r"vpdpbusd.*zmm": 4 * 16, r"vpdpwssd.*zmm": 32}),
+        (X86, "+avx2,+fma,+avxvnni", {r"vex.\s+vpdpbusd.*ymm": 4 * 16, r"vex.\s+vpdpwssd.*ymm": 32}),
+        (ARM, "+neon,+dotprod", {"sdot": 4 * 16}),
     ],
     ids=["avx512", "avx512vnni", "avxvnni", "arm"],
 )
@@ -81,7 +82,7 @@ def test_the_integer_tile_compiles_to_dot_instructions(triple, features, expecte
 
 @pytest.mark.skipif(not jit.target()[0].startswith("x86"), reason="Numba compiles only for this architecture")
 def test_numba_compiles_the_vnni_tile(tmp_path):
-    program = "from gabctl.ops.cpu.matmul.integer.product import _sweeper; print(_sweeper(4).address())"
+    program = "from gabctl.ops.cpu.matmul.integer.routines import sweeper; print(sweeper(4).address())"
     assert int(python("-c", program, environment=FORCED["avxvnni"][0] | {"GABCTL_CACHE": str(tmp_path)}))
 
 
@@ -89,10 +90,15 @@ def test_numba_compiles_the_vnni_tile(tmp_path):
     ("triple", "features"), [(ARM, "+dotprod"), (X86, AVX512 + ",+avx512vnni")], ids=["arm", "vnni"]
 )
 def test_the_integer_tile_is_right_with_its_instructions_emulated(triple, features):
-    chosen = "tests/ops/test_integer_products.py", "-k", "need_no_rounding and (5 or 8)", "-p", "no:cacheprovider"
+    chosen = "tests/ops/test_integer_products.py", "-k", "rounded_activations and (5 or 8)", "-p", "no:cacheprovider"
     assert "2 passed" in python(
         "-m", "tests.ops.other_processors", "emulate", triple, features, *chosen, environment={}
     )
+
+
+@pytest.mark.skipif("NUMBA_CPU_FEATURES" in os.environ, reason="the instruction set is forced")
+def test_arms_dot_instructions_are_used_where_there_are_any():
+    assert np._core._multiarray_umath.__cpu_features__["ASIMDDP"] == HAS_SDOT
 
 
 def test_the_tile_compiles_to_neon_multiply_adds(tmp_path):

@@ -15,7 +15,7 @@ from gabctl.ops.cpu.attention.packed_rows import packed_rows
 from gabctl.ops.cpu.attention.products import routines_for
 from gabctl.ops.cpu.attention.recording import RecordedContinuations
 from gabctl.ops.cpu.attention.rope import rope_table, rotate_and_store
-from gabctl.ops.cpu.matmul.projection import Operand, Output, Projection, precision_for
+from gabctl.ops.cpu.matmul.projection import Operand, Output, Projection
 from gabctl.ops.cpu.matmul.rows import mask_of
 from gabctl.ops.cpu.matmul.tile import choose_tile
 from gabctl.ops.cpu.norm import Norm
@@ -58,7 +58,6 @@ def attention(
     residual: mx.array,
     dropout: Dropout | None = None,
 ) -> mx.array:
-    precision = precision_for(precision, len(x))
     (tokens, dim), head_dim, tile = x.shape, weights.head_dim, choose_tile(precision)
     heads, kv_heads = (shape_of(weight)[0] // head_dim for weight in (weights.query, weights.key))
     packed, mask = packed_rows(sequences), mask_of(None)

@@ -10,7 +10,7 @@ from gabctl.ops.cpu.feed_forward.activation import Hidden
 from gabctl.ops.cpu.feed_forward.router import Router
 from gabctl.ops.cpu.matmul.gemm import one_group
 from gabctl.ops.cpu.matmul.matrix import Trained
-from gabctl.ops.cpu.matmul.projection import Operand, Output, Projection, precision_for
+from gabctl.ops.cpu.matmul.projection import Operand, Output, Projection
 from gabctl.ops.cpu.matmul.rows import gather
 from gabctl.ops.cpu.matmul.tile import choose_tile
 from gabctl.ops.cpu.runtime.autodiff import attach, memory_of, new_output
@@ -54,7 +54,7 @@ def mixture(
     routing: Routing | None = None,
     normalize: bool = True,
 ) -> tuple[mx.array, RoutingStats | None]:
-    (tokens, dim), precision = x.shape, precision_for(precision, len(x))
+    tokens, dim = x.shape
     # With frozen experts, as under LoRA, activations are what fills the memory. So their inputs and outputs, which
     # are two thirds of it, are not kept: the backward pass sorts x again, and takes the shares'
     # gradient from the hidden layer.

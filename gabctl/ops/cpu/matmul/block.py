@@ -107,15 +107,7 @@ def _tile(
         for cell, offset, v in cells:
             put(code.at(c.data, offset), code.load(cell), v)
 
-    with code.if_else(code.icmp_signed(">=", c.columns, INT64(vectors * LANES)), likely=True) as (whole, partial):
-        with whole:
-            finish(lambda pointer, _: code.get(pointer, FLOATS), lambda pointer, value, _: code.put(pointer, value))
-        with partial:
-            masks = [code.below(code.sub(c.columns, INT64(v * LANES))) for v in range(vectors)]
-            finish(
-                lambda pointer, v: code.get_masked(pointer, FLOATS, masks[v]),
-                lambda pointer, value, v: code.put_masked(pointer, value, masks[v]),
-            )
+    code.within_columns(c.columns, vectors, finish)
 
 
 @cache

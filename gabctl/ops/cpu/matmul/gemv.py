@@ -72,12 +72,12 @@ def _dots(
 
 
 @jit.inlined
-def busy_group(task: Task, offsets: I64, groups: int, splits: int, outputs: int, step: int) -> tuple[int, int, int]:
+def busy_group(task: int, offsets: I64, groups: int, splits: int, outputs: int, step: int) -> tuple[int, int, int]:
     """A task's group and its range of outputs, in whole steps. It may be empty.
 
     Each group that has rows takes `splits` tasks. Which groups do, only the router knows.
     """
-    wanted, split = divmod(task.number, splits)
+    wanted, split = divmod(task, splits)
     steps = ceil_div(outputs, step)
     for group in range(groups):
         wanted -= offsets[group + 1] > offsets[group]
@@ -93,7 +93,7 @@ def _kernel(kind: str, transposed: bool) -> Kernel:
     def gemv(
         task: Task, x: F32Array, b: MatrixTable, offsets: I64, groups: int, out: F32Array, addend: F32, splits: int
     ) -> None:
-        group, first, last = busy_group(task, offsets, groups, splits, out.columns, LANES)
+        group, first, last = busy_group(task.number, offsets, groups, splits, out.columns, LANES)
         if first >= last:
             return
         source, top, bottom = source_at(b, group), offsets[group], offsets[group + 1]

@@ -14,10 +14,12 @@ from gabctl.ops.cpu.matmul.matrix import Source
 from gabctl.ops.cpu.matmul.tile import TILES, Tile
 from gabctl.ops.cpu.runtime.kernel import Routine, ceil_div
 from gabctl.ops.cpu.simd.codegen import FLOATS, INT64, VECTOR, Code, primitive
-from gabctl.ops.cpu.simd.pointers import F32
+from gabctl.ops.cpu.simd.pointers import F32, prefetch
 from gabctl.ops.cpu.simd.processor import LANES
 from gabctl.ops.cpu.simd.vector import splat, store
 from gabctl.ops.weights import BITS
+
+_LEAD = 16  # rows by which fetching runs ahead: the hardware does not follow short pieces of them
 
 
 class Panels(NamedTuple):
@@ -84,7 +86,7 @@ def packer(kind: str, transposed: bool, tile: Tile) -> Routine:
 
     A `transposed` source is stored as `[columns, depth]`, and may be packed up to LANES words deeper than needed.
     """
-    name, per_word = tile.name, tile.per_word
+    name, per_word, bits = tile.name, tile.per_word, BITS[kind]
 
     def pack(source: Source, region: Region, panels: Panels) -> None:
         end = region.left + region.columns
@@ -94,6 +96,7 @@ def packer(kind: str, transposed: bool, tile: Tile) -> Routine:
             for first in range(region.left, end, panels.width):
                 for offset in range(0, panels.width, LANES):
                     column = first + offset
+                    prefetch(source.values + (row + _LEAD) * source.row_bytes + column * bits // 8, 3)
                     words = _words_across(kind, name, source, row, rows, column, end) if column < end else splat(0)
                     store(words, out, offset)
                 out += panels.stride
@@ -106,6 +109,7 @@ def packer(kind: str, transposed: bool, tile: Tile) -> Routine:
             for k in range(region.start, end, LANES * per_word):
                 if count == LANES and k + LANES * per_word <= end:
                     for row in range(LANES):
+                        prefetch(source.values + (top + row + _LEAD) * source.row_bytes + k * bits // 8, 3)
                         store(_words_along(kind, name, source, top + row, k), out, row * width)
                 else:
                     for row in range(LANES):

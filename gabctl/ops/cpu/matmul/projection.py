@@ -8,20 +8,15 @@ from gabctl.ops.arguments import Dropout
 from gabctl.ops.cpu.matmul.gemm import add_outer, multiply, one_group
 from gabctl.ops.cpu.matmul.gemv import multiply_few
 from gabctl.ops.cpu.matmul.integer.activations import round_activations
-from gabctl.ops.cpu.matmul.integer.product import integer_bits, multiply_integers
+from gabctl.ops.cpu.matmul.integer.product import add_integer_outer, integer_bits, multiply_integers
 from gabctl.ops.cpu.matmul.matrix import Matrix, Trained, as_matrix, as_vector
 from gabctl.ops.cpu.matmul.rows import add_rows, finish, gather
 from gabctl.ops.cpu.matmul.tile import choose_tile
-from gabctl.ops.cpu.runtime.autodiff import decoding, training
+from gabctl.ops.cpu.runtime.autodiff import decoding
 from gabctl.ops.cpu.runtime.buffers import empty, empty_like
 from gabctl.ops.weights import Adapted, Precision
 
 _FEW_ROWS = 3  # up to this many rows for each matrix, packing it for a tile costs more than it saves
-
-
-def precision_for(precision: Precision, tokens: int) -> Precision:
-    """Rounding makes a few tokens no faster to train on. Inference rounds alike however a text is cut into steps."""
-    return "f32" if tokens <= _FEW_ROWS and training() else precision
 
 
 class Operand:
@@ -34,15 +29,26 @@ class Operand:
         self._integers: dict[int, np.ndarray] = {}
 
     def multiply(
-        self, b: Matrix, offsets: np.ndarray, out: np.ndarray, addend: np.ndarray | None, wait: bool = True
-    ) -> None:
+        self, b: Matrix, offsets: np.ndarray, out: np.ndarray, addend: np.ndarray | None, *,
+        wait: bool = True, gradient: bool = False,
+    ) -> None:  # fmt: skip
         """out = addend + this @ b, by whichever kernel is the fastest for the precision."""
-        if self.precision == "bf16" and (bits := integer_bits(b)):
+        if bits := self._bits(b, gradient):
             if bits not in self._integers:
                 self._integers[bits], wait = round_activations(self.values, bits), True
             multiply_integers(self._integers[bits], bits, b, offsets, out, addend, wait)
         else:
             (multiply_few if decoding() else multiply)(self.values, b, offsets, out, addend, wait)
+
+    def add_outer(self, x: np.ndarray, offsets: np.ndarray, weight: Matrix, gradient: np.ndarray) -> None:
+        """Add to the gradient of the weight that took x to the rows whose gradient this is."""
+        if bits := self._bits(weight, gradient=True):
+            add_integer_outer(self.values, bits, x, offsets, gradient)
+        else:
+            add_outer(self.values, x, offsets, gradient)
+
+    def _bits(self, b: Matrix, gradient: bool) -> int | None:
+        return integer_bits(b, gradient=gradient) if self.precision == "bf16" else None
 
 
 class Projection:
@@ -69,7 +75,7 @@ class Projection:
         if x.precision == "f32" and rows <= _FEW_ROWS * (len(self.offsets) - 1):
             multiply_few(x.values, self.matrix.T, self.offsets, out, addend, wait)
         else:
-            x.multiply(self.matrix.T, self.offsets, out, addend, wait)
+            x.multiply(self.matrix.T, self.offsets, out, addend, wait=wait)
         self.adapter = None
         if isinstance(weight, Adapted):
             reduce = Projection(x, weight.reduce, offsets, wait=False)
@@ -93,9 +99,9 @@ class Projection:
     def backward(self, dy: Operand, dx: np.ndarray | None = None, *, add: bool = False) -> np.ndarray:
         """Add to the weight's gradient unless it is frozen, and put x's gradient in `dx`, or add it there."""
         dx = empty(len(dy.values), self.matrix.columns) if dx is None else dx
-        dy.multiply(self.matrix, self.offsets, dx, dx if add else None)
+        dy.multiply(self.matrix, self.offsets, dx, dx if add else None, gradient=True)
         if isinstance(self.weight, Trained):
-            add_outer(dy.values, self.x, self.offsets, self.weight.gradient)
+            dy.add_outer(self.x, self.offsets, self.matrix, self.weight.gradient)
         if isinstance(self.bias, Trained):
             add_rows(dy.values, self.offsets, self.bias.gradient)
         if self.adapter:

@@ -83,6 +83,13 @@ class Code(ir.IRBuilder):
             return vector
         return self.asm(ir.FunctionType(vector.type, [vector.type]), "", "=v,0", [vector], side_effect=True)
 
+    def in_memory(self, kind: Any) -> Any:
+        """A variable that stays on the stack, aligned. What LLVM spills by itself is copied about, and is not."""
+        variable = cgutils.alloca_once(self, kind)
+        if AVX2:
+            self.asm(ir.FunctionType(ir.VoidType(), [variable.type]), "", "r", [variable], side_effect=True)
+        return variable
+
     def bytes_at(self, address: Any, offset: Any) -> Any:
         return self.at(self.inttoptr(address, INT8.as_pointer()), offset)
 
@@ -124,6 +131,21 @@ class Code(ir.IRBuilder):
                 self.put(pointer, value)
             with partial:
                 self.put_masked(pointer, value, self.below(count, value.type.count))
+
+    def within_columns(self, columns: Any, vectors: int, work: Callable[..., None]) -> None:
+        """Emit `work(get, put)` for rows of so many float vectors, and again with masks for those with fewer `columns`.
+
+        Both functions take the number of the vector last.
+        """
+        with self.if_else(self.icmp_signed(">=", columns, INT64(vectors * LANES)), likely=True) as (whole, partial):
+            with whole:
+                work(lambda pointer, _: self.get(pointer, FLOATS), lambda pointer, value, _: self.put(pointer, value))
+            with partial:
+                masks = [self.below(self.sub(columns, INT64(v * LANES))) for v in range(vectors)]
+                work(
+                    lambda pointer, v: self.get_masked(pointer, FLOATS, masks[v]),
+                    lambda pointer, value, v: self.put_masked(pointer, value, masks[v]),
+                )
 
     def prefetch(self, target: Any, locality: int) -> None:
         byte = INT8.as_pointer()

@@ -88,28 +88,28 @@ def within(code: Code, value: Any, index: Any, start: Any, end: Any, other: Any)
     return code.load(result)
 
 
-def _bound(code: Code, comparison: str, value: Any, limit: Any) -> Any:
+def bound(code: Code, comparison: str, value: Any, limit: Any) -> Any:
     limit = code.vector(limit)
     return code.select(code.fcmp_ordered(comparison, limit, value), limit, value)
 
 
 @primitive(VECTOR)
 def maximum(code: Code, value: Any, limit: Any) -> Any:
-    return _bound(code, ">", value, limit)
+    return bound(code, ">", value, limit)
 
 
 @primitive(VECTOR)
 def minimum(code: Code, value: Any, limit: Any) -> Any:
-    return _bound(code, "<", value, limit)
+    return bound(code, "<", value, limit)
 
 
-def _elementwise(code: Code, name: str, *values: Any) -> Any:
-    return code.llvm(f"llvm.{name}.{suffix(FLOATS)}", FLOATS, *values)
+def elementwise(code: Code, name: str, *values: Any) -> Any:
+    return code.llvm(f"llvm.{name}.{suffix(values[0].type)}", values[0].type, *values)
 
 
 @primitive(VECTOR)
 def sqrt(code: Code, value: Any) -> Any:
-    return _elementwise(code, "sqrt", value)
+    return elementwise(code, "sqrt", value)
 
 
 @primitive(VECTOR)
@@ -134,21 +134,27 @@ def swap_pairs(code: Code, value: Any) -> Any:
 
 
 def fma(code: Code, a: Any, b: Any, c: Any) -> Any:
-    return _elementwise(code, "fmuladd", *(FLOATS(v) if isinstance(v, float) else v for v in (a, b, c)))
+    return elementwise(code, "fmuladd", a, *(a.type(v) if isinstance(v, float) else v for v in (b, c)))
+
+
+def magnitude_bits(code: Code, values: Any) -> Any:
+    """Magnitudes as integers, which sort as they do, with NaN the greatest."""
+    return code.bitcast(elementwise(code, "fabs", values), ir.VectorType(INT32, values.type.count))
 
 
 def scale_and_inverse(code: Code, size: Any, largest: int) -> tuple[Any, Any]:
     """For rounding values up to `size` to integers up to `largest`.
 
-    The size comes as a float's bits, among which NaN is the greatest, so a value that is not finite spoils the scale.
+    The size comes as `magnitude_bits`, so a value that is not finite spoils the scale.
     """
-    size = code.bitcast(code.larger(size, code.bitcast(FLOATS(2.0**-60), INTS)), FLOATS)
-    return code.fmul(size, FLOATS(1 / largest)), code.fdiv(FLOATS(float(largest)), size)
+    floats = ir.VectorType(FLOAT, size.type.count)
+    size = code.bitcast(code.larger(size, code.bitcast(floats(2.0**-60), size.type)), floats)
+    return code.fmul(size, floats(1 / largest)), code.fdiv(floats(float(largest)), size)
 
 
 def rounded_bits(code: Code, value: Any, factor: Any) -> Any:
     """Lanes whose low 22 bits are the integer nearest to the product."""
-    return code.bitcast(fma(code, value, factor, _ROUNDER), INTS)
+    return code.bitcast(fma(code, value, factor, _ROUNDER), ir.VectorType(INT32, value.type.count))
 
 
 def _polynomial(code: Code, x: Any, coefficients: list[float]) -> Any:
@@ -163,7 +169,7 @@ _LN2_HIGH = 0.693359375  # few enough bits that its product with an exponent is 
 
 
 def _exp(code: Code, x: Any) -> Any:
-    x = _bound(code, ">", x, FLOATS(-80.0))
+    x = bound(code, ">", x, FLOATS(-80.0))
     shifted = fma(code, x, 1 / math.log(2), _ROUNDER + 127)
     exponent = code.fsub(shifted, FLOATS(_ROUNDER + 127))
     rest = fma(code, exponent, _LN2_HIGH - math.log(2), fma(code, exponent, -_LN2_HIGH, x))
@@ -180,7 +186,7 @@ def exp(code: Code, x: Any) -> Any:
 @primitive(VECTOR)
 def normal_cdf(code: Code, x: Any, bell: Any) -> Any:
     """Φ(x) given `bell` = exp(-x²/2), to 10⁻⁷, by Abramowitz and Stegun's formula 7.1.26 for erfc."""
-    t = code.fdiv(FLOATS(1.0), fma(code, _elementwise(code, "fabs", x), 0.3275911 / math.sqrt(2), 1.0))
+    t = code.fdiv(FLOATS(1.0), fma(code, elementwise(code, "fabs", x), 0.3275911 / math.sqrt(2), 1.0))
     series = [1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592]
     tail = code.fmul(_polynomial(code, t, [term / 2 for term in series]), code.fmul(t, bell))
     return code.select(code.fcmp_ordered("<", x, FLOATS(0.0)), tail, code.fsub(FLOATS(1.0), tail))

@@ -1,222 +1,158 @@
-"""Multiplying rounded activations by weights, for any number of rows.
+"""Integer products for any number of rows: cutting them into tasks and blocks, and choosing their bits."""
 
-A few rows meet the codes in registers, as they stream in from memory. For more, a panel of outputs is unpacked once
-and every row sweeps over it. Either way the tiles fetch the weights that come next.
-"""
-
-from functools import cache
-from itertools import chain, tee
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numba.core import cgutils
 
 from gabctl import threads
+from gabctl.jit import inlined
 from gabctl.ops.cpu.matmul.gemv import busy_group
-from gabctl.ops.cpu.matmul.integer.tile import FROM_FLOATS, digits, emit_tile, group_words, per_word
-from gabctl.ops.cpu.matmul.integer.unpacking import (
-    LaneRows,
-    code_words,
-    round_weights,
-    row_offsets,
-    unpack_codes,
-    unpack_sides,
-)
-from gabctl.ops.cpu.matmul.matrix import Matrix, MatrixTable, Source, source_at
-from gabctl.ops.cpu.matmul.packing import Panels, Region, packer
-from gabctl.ops.cpu.matmul.tile import COLUMNS, F32_TILE, ROWS, VECTORS
+from gabctl.ops.cpu.matmul.integer.activations import round_columns
+from gabctl.ops.cpu.matmul.integer.routines import STREAMED_ROWS, Ahead, streamer, sweeper, unpacker
+from gabctl.ops.cpu.matmul.integer.tile import WIDE, group_words, per_word
+from gabctl.ops.cpu.matmul.matrix import Matrix, MatrixTable, Source, as_matrix, source_at
+from gabctl.ops.cpu.matmul.packing import Region, packer
+from gabctl.ops.cpu.matmul.tile import COLUMNS, F32_TILE, ROWS
 from gabctl.ops.cpu.runtime.autodiff import decoding
-from gabctl.ops.cpu.runtime.kernel import Kernel, Routine, Task, ceil_div
-from gabctl.ops.cpu.simd.codegen import INT64, INTS, Code, primitive
+from gabctl.ops.cpu.runtime.kernel import Kernel, Task, ceil_div
 from gabctl.ops.cpu.simd.pointers import F32, I64, F32Array, array_at, call, pointer, window
-from gabctl.ops.cpu.simd.processor import AVX2, HAS_BF16, LANES, LINE
-from gabctl.ops.cpu.simd.vector import store
+from gabctl.ops.cpu.simd.processor import AVX2, HAS_BF16, LINE
 from gabctl.ops.weights import GROUP
 
-_STREAMED_ROWS = 4
-_BLOCK_ROWS = 512  # that sweep one panel: their activations must stay in a cache for the next
-_LEAD = 512  # bytes by which fetching runs ahead in each stream
+_BLOCK_WORDS = 24 * 1024  # of panels: with the next block's source, this fits a second-level cache
+_WIDEST = 128  # columns in a block
+_SWEPT_ROWS = 8 * ROWS  # that meet all of a block's panels before the next rows do
+_TASK_ROWS = 128  # at least, where rows are shared out: each task unpacks the weights again
 _SMALLEST = 128  # outputs and inputs of a float matrix, below which rounding it does not pay
 
 
-class Ahead(NamedTuple):
-    """Memory to fetch for later: so many cache lines, which lie `stride` bytes apart."""
+class _Plan(NamedTuple):
+    """The addresses of the routines, and the sizes that go with their bits."""
 
-    start: int
-    stride: int
-    lines: int
+    unpack: int
+    pack: int
+    sweep: int
+    group_words: int
+    panel_words: int  # for each group
+    deepest: int  # groups in a block
 
 
-@primitive()
-def _tile_in_place(
-    code: Code, _bits: Any, _height: Any, x: Any, source: Any, lanes: Any, sides: Any, sums: Any
+def _plan(bits: int, b: Matrix, depth: int) -> tuple[_Plan, int]:
+    """With the scratch memory that it needs."""
+    from_floats = bits != b.bits or bits == WIDE or not b.transposed
+    # Deep blocks read rows of outputs from end to end. Rows of inputs are better read in long pieces.
+    deepest = ceil_div(depth, ceil_div(depth, 4096 if b.transposed else 768) * GROUP)
+    pack = packer(b.kind, b.transposed, F32_TILE).address() if from_floats else 0
+    words = GROUP // per_word(bits) * COLUMNS
+    plan = _Plan(
+        unpacker(bits, from_floats).address(), pack, sweeper(bits).address(), group_words(bits), words, deepest
+    )
+    return plan, 4 * (GROUP * _WIDEST + max(_BLOCK_WORDS, deepest * (words + 2 * COLUMNS)))
+
+
+@inlined
+def _multiply(
+    task: Task, plan: _Plan, x: F32Array, b: MatrixTable, source: Source, region: Region, out: F32Array, addend: F32
 ) -> None:
-    bits, height = (kind.literal_value for kind in code.kinds[:2])
-    rows = row_offsets(code, lanes, source.row_bytes)
-
-    def words(group: Any) -> Any:
-        start = code.add(source.values, code.mul(group, INT64(GROUP * bits // 8)))
-        for row in rows:
-            code.prefetch(code.at(code.bytes_at(start, row), _LEAD), 3)
-        return ([word] for word in chain(*tee(code_words(code, bits, source, rows, group), digits(bits))))
-
-    emit_tile(code, bits, height, 1, x, words, sides, sums, sums.data)
-
-
-@primitive()
-def _tile(
-    code: Code, _bits: Any, _height: Any, x: Any, panel: Any, sides: Any, out: Any, addend: Any, ahead: Any
-) -> None:
-    bits, height = (kind.literal_value for kind in code.kinds[:2])
-    size = GROUP // per_word(bits) * COLUMNS
-
-    def words(group: Any) -> Any:
-        with cgutils.for_range(code, ahead.lines) as loop:  # so many with each group
-            line = code.add(code.mul(group, ahead.lines), loop.index)
-            code.prefetch(code.add(ahead.start, code.mul(line, ahead.stride)), 2)
-        start = code.at(panel, code.mul(group, INT64(size)))
-        return (
-            [code.get(code.at(start, i + v * LANES), INTS) for v in range(VECTORS)]
-            for i in [*range(0, size, COLUMNS)] * digits(bits)
-        )
-
-    emit_tile(code, bits, height, VECTORS, x, words, sides, out, addend)
-
-
-@cache
-def _streamer(bits: int) -> Routine:
-    """The routine for out = addend + x @ codes.T, where `out` has a few rows and starts at output `first`.
-
-    Each lane works through its own share of the outputs, since a core gets more from memory in several streams.
-    """
-    words = group_words(bits)
-
-    def stream(x: F32Array, source: Source, first: int, out: F32Array, addend: F32, sides: F32, spare: F32) -> None:
-        apart, sums = ceil_div(out.columns, LANES), array_at(spare, out.rows, LANES)
-        apart += apart * source.row_bytes % 2048 == 0  # or the streams would crowd into one set of the cache
-        for step in range(apart):
-            lanes, used = LaneRows(first + step, apart, first + out.columns - 1), ceil_div(out.columns - step, apart)
-            for row in range(out.rows):
-                for lane in range(used):
-                    sums[row][lane] = addend[row * out.stride + step + lane * apart] if addend else np.float32(0)
-            unpack_sides(bits, source, lanes, x.columns // words, sides)
-            if out.rows == 1:
-                _tile_in_place(bits, 1, x, source, lanes, sides, sums)
-            elif out.rows == 2:
-                _tile_in_place(bits, 2, x, source, lanes, sides, sums)
-            else:
-                _tile_in_place(bits, _STREAMED_ROWS, x, source, lanes, sides, sums)
-            for row in range(out.rows):
-                for lane in range(used):
-                    out[row][step + lane * apart] = sums[row][lane]
-
-    return Routine(stream)
-
-
-@cache
-def _unpacker(bits: int) -> Routine:
-    """The routine that fills a panel and its sides. Floats first go through the routine `pack`, into `spare`."""
-    group_bytes = GROUP * bits // 8
-
-    def unpack(pack: int, source: Source, region: Region, panel: F32, sides: F32, spare: F32) -> None:
-        first, groups = region.start // GROUP, ceil_div(region.depth, GROUP)
-        source = Source(
-            source.values + first * group_bytes, source.scales + 2 * first, source.biases + 2 * first, source.row_bytes
-        )
-        for column in range(0, region.columns, LANES):
-            lanes = LaneRows(region.left + column, 1, region.left + region.columns - 1)
-            unpack_sides(bits, source, lanes, groups, sides + column)
-            unpack_codes(bits, source, lanes, groups, panel + column)
-
-    def round_floats(pack: int, source: Source, region: Region, panel: F32, sides: F32, spare: F32) -> None:
-        for k in range(0, region.depth, GROUP):
-            depth = min(GROUP, region.depth - k)
-            call(pack, source, Region(region.start + k, depth, region.left, region.columns), Panels(spare, COLUMNS, 0))
-            for index in range(depth * COLUMNS, GROUP * COLUMNS, LANES):
-                store(0, spare, index)
-            for column in range(0, COLUMNS, LANES):
-                round_weights(spare + column, panel + (k // 2 * COLUMNS + column), sides + column)
-            sides += 2 * COLUMNS
-
-    return Routine(round_floats if bits == FROM_FLOATS else unpack)
-
-
-@cache
-def _sweeper(bits: int) -> Routine:
-    """The routine for out = addend + x @ panel. Its tiles share the fetching of all of `ahead`'s lines."""
-    words = group_words(bits)
-
-    def sweep(x: F32Array, panel: F32, sides: F32, out: F32Array, addend: F32, ahead: Ahead) -> None:
-        groups, fetched = x.columns // words, 0
-        rate = ceil_div(ahead.lines, ceil_div(out.rows, ROWS) * groups)
-        for row in range(0, out.rows, ROWS):
-            rows, part = window(x, row, 0, 0, x.columns), window(out, row, out.rows - row, 0, out.columns)
-            before = addend + (row * out.stride if addend else 0)
-            share = Ahead(ahead.start + fetched * ahead.stride, ahead.stride, rate if fetched < ahead.lines else 0)
-            fetched += rate * groups
-            if part.rows > 4:
-                _tile(bits, ROWS, rows, panel, sides, part, before, share)
-            elif part.rows > 2:
-                _tile(bits, 4, rows, panel, sides, part, before, share)
-            else:
-                _tile(bits, 2, rows, panel, sides, part, before, share)
-
-    return Routine(sweep)
+    """out = addend + x @ b[region]."""
+    spare, words = pointer(task.scratch, np.float32), plan.deepest * plan.panel_words
+    panels = array_at(spare + GROUP * _WIDEST, 0, words, words + plan.deepest * 2 * COLUMNS)
+    # Few rows leave each panel in the nearest cache, and little to read before their work can start.
+    width = min(max(_BLOCK_WORDS // panels.stride, 1) * COLUMNS, _WIDEST) if out.rows > _SWEPT_ROWS else COLUMNS
+    height = ceil_div(out.rows, ceil_div(out.rows, _SWEPT_ROWS) * ROWS) * ROWS
+    for k in range(0, region.depth, plan.deepest * GROUP):
+        start, deep = region.start + k, min(plan.deepest * GROUP, region.depth - k)
+        for left in range(0, out.columns, width):
+            block = Region(start, deep, region.left + left, min(width, out.columns - left))
+            call(plan.unpack, plan.pack, source, block, panels, spare)
+            for top in range(0, out.rows, height):
+                rows = window(x, top, 0, k // GROUP * plan.group_words, ceil_div(deep, GROUP) * plan.group_words)
+                for column in range(0, block.columns, COLUMNS):
+                    later, fetching = block.left + width + column, top + height >= out.rows
+                    if b.transposed:
+                        ahead = Ahead(
+                            source.values + later * b.row_bytes, LINE, fetching * COLUMNS * b.row_bytes // LINE
+                        )
+                    else:
+                        ahead = Ahead(
+                            source.values + start * b.row_bytes + later * b.bits // 8, b.row_bytes, fetching * deep
+                        )
+                    part = window(
+                        out, top, min(height, out.rows - top), left + column, min(COLUMNS, block.columns - column)
+                    )
+                    before = addend + (top * out.stride + left + column if addend else 0)
+                    panel = panels[column // COLUMNS]
+                    call(plan.sweep, rows, panel, panel + words, part, before, ahead)
+        addend = out.data
 
 
 @Kernel
 def _integer_product(
-    task: Task, stream: int, unpack: int, pack: int, sweep: int, x: F32Array, b: MatrixTable, depth: int,
-    block_depth: int, offsets: I64, groups: int, out: F32Array, addend: F32, splits: int,
+    task: Task, stream: int, plan: _Plan, x: F32Array, b: MatrixTable, depth: int, offsets: I64, groups: int,
+    grouped_depth: int, out: F32Array, addend: F32, row_tasks: int, column_tasks: int,
 ) -> None:  # fmt: skip
-    group, first, last = busy_group(task, offsets, groups, splits, out.columns, COLUMNS)
-    if first >= last:
+    """The offsets cut the rows, with a b for each group, or else the depth, with an `out` for each."""
+    number, piece = divmod(task.number, row_tasks)
+    group, first, last = busy_group(number, offsets, groups, column_tasks, out.columns, COLUMNS)
+    start, count = offsets[group], offsets[group + 1] - offsets[group]
+    if grouped_depth:
+        source, region, top = source_at(b, 0), Region(start, count, first, last - first), group * x.rows
+        x = window(x, 0, x.rows, (start // GROUP + group) * plan.group_words, 0)
+    else:
+        source, region, top = source_at(b, group), Region(0, depth, first, last - first), start
+        x = window(x, start, count, 0, x.columns)
+    share = ceil_div(x.rows, row_tasks * ROWS) * ROWS
+    top, height = top + piece * share, min(share, x.rows - piece * share)
+    if first >= last or height <= 0:
         return
-    source, top, bottom = source_at(b, group), offsets[group], offsets[group + 1]
-    spare, words = pointer(task.scratch, np.float32), x.columns // ceil_div(depth, GROUP)
-    sides = spare + GROUP * COLUMNS
-    if stream and bottom - top <= _STREAMED_ROWS:
-        before = addend + (top * out.stride + first if addend else 0)
-        rows, part = window(x, top, 0, 0, x.columns), window(out, top, bottom - top, first, last - first)
-        call(stream, rows, source, first, part, before, sides, spare)
-        return
-
-    panel = sides + 2 * COLUMNS * (block_depth // GROUP)
-    for row in range(top, bottom, _BLOCK_ROWS):
-        for k in range(0, depth, block_depth):
-            deep, earlier = min(block_depth, depth - k), out.data if k else addend
-            rows = window(x, row, 0, k // GROUP * words, ceil_div(deep, GROUP) * words)
-            for column in range(first, last, COLUMNS):
-                part = window(out, row, min(_BLOCK_ROWS, bottom - row), column, min(COLUMNS, last - column))
-                call(unpack, pack, source, Region(k, deep, column, part.columns), panel, sides, spare)
-                if b.transposed:
-                    ahead = Ahead(source.values + (column + COLUMNS) * b.row_bytes, LINE, COLUMNS * b.row_bytes // LINE)
-                else:
-                    ahead = Ahead(source.values + k * b.row_bytes + column * b.bits // 8 + LINE, b.row_bytes, deep)
-                call(sweep, rows, panel, sides, part, earlier + (row * out.stride + column if earlier else 0), ahead)
+    rows, part = window(x, piece * share, height, 0, x.columns), window(out, top, height, first, last - first)
+    before = addend + (top * out.stride + first if addend else 0)
+    if stream and height <= STREAMED_ROWS:
+        call(stream, rows, source, first, plan.deepest, part, before, pointer(task.scratch, np.float32))
+    else:
+        _multiply(task, plan, rows, b, source, region, part, before)
 
 
-def integer_bits(b: Matrix) -> int | None:
-    """The bits in which b is multiplied under bf16 precision, or None where a float product is the faster."""
+def _queue(
+    x: np.ndarray, bits: int, b: Matrix, offsets: np.ndarray, out: np.ndarray, addend: np.ndarray | None, *,
+    grouped_depth: bool = False, wait: bool = True,
+) -> None:  # fmt: skip
+    groups = len(offsets) - 1
+    busy = groups if grouped_depth else min(groups, len(x))
+    rows = len(out) // busy
+    wanted = ceil_div(threads.count() * (1 if rows <= STREAMED_ROWS else 4), busy)
+    # A task with few columns would read its many rows for little work.
+    column_tasks = min(wanted, ceil_div(b.columns, _WIDEST if rows >= 2 * _TASK_ROWS else COLUMNS))
+    row_tasks = max(min(ceil_div(wanted, column_tasks), rows // _TASK_ROWS), 1)
+    plan, scratch = _plan(bits, b, min(b.rows, 768) if grouped_depth else b.rows)
+    _integer_product(
+        busy * row_tasks * column_tasks, scratch=scratch, wait=wait,
+        stream=0 if plan.pack else streamer(bits).address(),
+        plan=plan, x=x, b=b, depth=b.rows, offsets=offsets, groups=groups, grouped_depth=grouped_depth, out=out,
+        addend=addend, row_tasks=row_tasks, column_tasks=column_tasks,
+    )  # fmt: skip
+
+
+def integer_bits(b: Matrix, *, gradient: bool) -> int | None:
+    """The bits in which b is multiplied under bf16 precision, or None where a float product is the faster.
+
+    Floats are rounded to bytes only for gradients, which are noisy anyway. The loss never sees them.
+    """
     if b.bits <= 8 and b.transposed:
         return b.bits
-    return FROM_FLOATS if AVX2 and not HAS_BF16 and not decoding() and min(b.rows, b.columns) >= _SMALLEST else None
+    if AVX2 and not HAS_BF16 and not decoding() and min(b.rows, b.columns) >= _SMALLEST:
+        return 8 if gradient else WIDE
+    return None
 
 
 def multiply_integers(
     x: np.ndarray, bits: int, b: Matrix, offsets: np.ndarray, out: np.ndarray, addend: np.ndarray | None, wait: bool
 ) -> None:
     """As `gemm.multiply`, for an x from `round_activations`."""
-    groups, from_floats = len(offsets) - 1, bits == FROM_FLOATS
-    busy = min(groups, len(x))
-    splits = ceil_div(threads.count() * (1 if len(x) <= _STREAMED_ROWS * busy else 4), busy)
-    # Deep blocks read rows of outputs from end to end. Rows of inputs must stay cached from one panel to the next.
-    deepest = 4096 if b.transposed else 768
-    block_depth = ceil_div(b.rows, ceil_div(b.rows, deepest) * GROUP) * GROUP
-    _integer_product(
-        busy * splits, scratch=4 * COLUMNS * (GROUP + b.rows // 16 + 2 + block_depth // 2), wait=wait,
-        stream=0 if from_floats else _streamer(bits).address(), unpack=_unpacker(bits).address(),
-        pack=packer(b.kind, b.transposed, F32_TILE).address() if from_floats else 0, sweep=_sweeper(bits).address(),
-        x=x, b=b, depth=b.rows, block_depth=block_depth, offsets=offsets, groups=groups, out=out, addend=addend,
-        splits=splits,
-    )  # fmt: skip
+    _queue(x, bits, b, offsets, out, addend, wait=wait)
+
+
+def add_integer_outer(left: np.ndarray, bits: int, right: np.ndarray, offsets: np.ndarray, out: np.ndarray) -> None:
+    """As `gemm.add_outer`."""
+    out = out.reshape(-1, right.shape[1])
+    _queue(round_columns(left, bits, offsets), bits, as_matrix(right), offsets, out, out, grouped_depth=True)

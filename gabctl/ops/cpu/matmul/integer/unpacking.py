@@ -4,19 +4,20 @@ Codes are read 16 bytes from each row at a time and transposed in registers. The
 cheapest, and the activations are put in the same one.
 """
 
+import math
 from collections.abc import Iterator
-from functools import cache, reduce
-from itertools import product
+from functools import cache, partial, reduce
+from itertools import chain, pairwise, product
 from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba.core import cgutils
 
-from gabctl.ops.cpu.matmul.integer.tile import BYTES, FROM_FLOATS, LARGEST_WEIGHT, per_word, zero_code
+from gabctl.ops.cpu.matmul.integer.tile import BYTES, LARGEST_WIDE, WIDE, per_word, zero_code
 from gabctl.ops.cpu.matmul.tile import COLUMNS
 from gabctl.ops.cpu.simd.codegen import FLOATS, INT16, INT32, INT64, INTS, Code, primitive
 from gabctl.ops.cpu.simd.processor import LANES
-from gabctl.ops.cpu.simd.vector import fma, rounded_bits, scale_and_inverse
+from gabctl.ops.cpu.simd.vector import bound, fma, magnitude_bits, rounded_bits, scale_and_inverse
 from gabctl.ops.weights import GROUP
 
 _SIDES_LEAD = 128  # bytes by which fetching runs ahead of each row's scales and biases
@@ -28,7 +29,7 @@ def _layout(bits: int) -> tuple[int, list[tuple[int, int]]]:
     With 5 or 6 bits a run starts inside a byte. Runs that are four apart start at the same bit, so they share a word.
     """
     pairs = [(word, word + 4) if bits in (5, 6) else (2 * word, 2 * word + 1) for word in range(4)]
-    return {4: 4, FROM_FLOATS: 1}.get(bits, 2), pairs
+    return {4: 4, WIDE: 1}.get(bits, 2), pairs
 
 
 def _picks(bits: int) -> list[range]:
@@ -80,11 +81,16 @@ def _load_transposed(code: Code, address: Any, rows: list[Any], octets: list[int
 def code_words(code: Code, bits: int, source: Any, rows: list[Any], group: Any) -> Iterator[Any]:
     """One group of the rows at these offsets, as the tile's words."""
     (length, pairs), size = _layout(bits), GROUP * bits // 8
-    for first in range(0, size, length * bits):
+
+    def load(first: int) -> list[Any]:
         start = min(first, size - 16)  # so that no load leaves the group
         octets = [first - start + run * length * bits // 8 + i for pair in pairs for run in pair for i in range(2)]
         address = code.add(source.values, code.add(code.mul(group, INT64(size)), INT64(start)))
-        for word, (run, _) in zip(_load_transposed(code, address, rows, octets), pairs, strict=True):
+        return _load_transposed(code, address, rows, octets)
+
+    # Each load is transposed while the one before it is multiplied, or the processor would wait for it.
+    for loaded, _ in pairwise(chain(map(load, range(0, size, length * bits)), [None])):
+        for word, (run, _) in zip(loaded, pairs, strict=True):
             for pick in _picks(bits):
                 parts = []
                 for byte, index in enumerate(pick):
@@ -136,20 +142,34 @@ def unpack_sides(code: Code, _bits: Any, source: Any, lanes: Any, groups: Any, s
 
 
 @primitive()
-def round_weights(code: Code, floats: Any, panel: Any, scales: Any) -> None:
-    """Round one group in LANES columns of a float32 panel to 16-bit words, against a scale for each column."""
-    sizes = [cgutils.alloca_once_value(code, INTS(0)) for _ in range(2)]
+def round_weights(code: Code, _bits: Any, floats: Any, panel: Any, sides: Any) -> None:
+    """Round one group in LANES columns of a float32 panel, each column against its own scale.
 
-    def pair(word: Any) -> list[Any]:
-        first = code.at(floats, code.mul(word, INT64(2 * COLUMNS)))
-        return [code.get(code.at(first, offset), FLOATS) for offset in (0, COLUMNS)]
+    WIDE weights are signed. Bytes count up from a bias, as a file's codes do.
+    """
+    bits = code.kinds[0].literal_value
+    each, count = per_word(bits), INT64(GROUP // per_word(bits))
+    size, low, high = (
+        cgutils.alloca_once_value(code, first) for first in (INTS(0), FLOATS(math.inf), FLOATS(-math.inf))
+    )
 
-    with cgutils.for_range(code, INT64(GROUP // 2)) as loop:
-        for size, value in zip(sizes, pair(loop.index), strict=True):
-            code.store(code.larger(code.load(size), code.and_(code.bitcast(value, INTS), INTS(0x7FFFFFFF))), size)
-    scale, inverse = scale_and_inverse(code, code.larger(*map(code.load, sizes)), LARGEST_WEIGHT)
-    code.put(scales, scale)
-    with cgutils.for_range(code, INT64(GROUP // 2)) as loop:
-        low, high = (rounded_bits(code, value, inverse) for value in pair(loop.index))
-        word = code.or_(code.and_(low, INTS(0xFFFF)), code.shl(high, INTS(16)))
-        code.put(code.at(panel, code.mul(loop.index, INT64(COLUMNS))), word)
+    def values(word: Any) -> list[Any]:
+        first = code.at(floats, code.mul(word, INT64(each * COLUMNS)))
+        return [code.get(code.at(first, index * COLUMNS), FLOATS) for index in range(each)]
+
+    with cgutils.for_range(code, count) as loop:
+        loaded = values(loop.index)
+        code.store(code.larger(code.load(size), reduce(code.larger, (magnitude_bits(code, v) for v in loaded))), size)
+        for extreme, comparison in (low, "<"), (high, ">"):
+            code.store(reduce(partial(bound, code, comparison), [*loaded, code.load(extreme)]), extreme)
+    if bits == WIDE:
+        start, (scale, inverse) = FLOATS(0.0), scale_and_inverse(code, code.load(size), LARGEST_WIDE)
+    else:
+        start = fma(code, code.bitcast(code.load(size), FLOATS), 0.0, code.load(low))  # NaN if any value is
+        scale, inverse = scale_and_inverse(code, magnitude_bits(code, code.fsub(code.load(high), start)), 2**bits - 1)
+    code.put(sides, scale)
+    code.put(code.at(sides, COLUMNS), start)
+    with cgutils.for_range(code, count) as loop:
+        parts = [rounded_bits(code, code.fsub(value, start), inverse) for value in values(loop.index)]
+        parts = [code.shl(code.and_(p, INTS(2**bits - 1)), INTS(index * bits)) for index, p in enumerate(parts)]
+        code.put(code.at(panel, code.mul(loop.index, INT64(COLUMNS))), reduce(code.or_, parts))
