@@ -163,7 +163,8 @@ def progress(title: str, total: float | None, unit: str, *, done: float = 0) -> 
             return
         reported = now
         rate = (done - done_before) / (now - began)
-        parts = [f"{done / total:.0%}" if total else scaled(done, unit), f"{scaled(rate, unit)}/s"]
+        speed = f"{scaled(rate, unit)}/s" if rate >= 1 else f"{scaled(60 * rate, unit)}/min"
+        parts = [f"{done / total:.0%}" if total else scaled(done, unit), speed]
         if total and rate:
             parts.append(f"{duration(max(total - done, 0) / rate)} left")
         line = ", ".join(filter(None, [*parts, note]))
