@@ -59,7 +59,8 @@ class Loop:
         self.trainer, self.team, self.progress, self.checkpoints = trainer, trainer.team, progress, checkpoints
         self.stop: Callable[[], bool] = bool
         self._saved_at, self._unsaved = time.monotonic(), False
-        self._monitor = checkpoints and Monitor(checkpoints.run, job.recipe, progress.health)
+        usual_lr = self.method.learning_rate(job.recipe)
+        self._monitor = checkpoints and Monitor(checkpoints.run, job.recipe, progress.health, usual_lr)
         trainer.updates = progress.updates
         if progress.step:
             for tree in trainer.weights, *(trainer.state[name] for name in sorted(trainer.state)):

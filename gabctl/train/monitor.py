@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 class Monitor:
-    def __init__(self, run: RunWriter, recipe: Recipe, health: Health, usual_lr: float = 3e-4) -> None:
+    def __init__(self, run: RunWriter, recipe: Recipe, health: Health, usual_lr: float) -> None:
         self._run, self._examiner = run, Examiner(health, recipe, usual_lr)
         self._events = EventFile(run, recipe.train.steps) if recipe.train.tensorboard else None
 

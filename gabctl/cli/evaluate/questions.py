@@ -9,12 +9,11 @@ import numpy as np
 from gabctl.cli import output
 from gabctl.cli.evaluate.training_data import seen_in_training
 from gabctl.data import Reading, read_conversations
-from gabctl.errors import InputError
 from gabctl.files import write_whole
 from gabctl.formats import LoadedModel
 from gabctl.infer.answers.asking import Answer, Question, answer_all
 from gabctl.infer.answers.breakdown import confusion, field_scores
-from gabctl.infer.answers.matching import Match, can_match, json_fields, matches, natural_rule
+from gabctl.infer.answers.matching import Match, check_expected, json_fields, matches, natural_rule
 from gabctl.infer.conversation import require_chat
 from gabctl.infer.engine import Engine
 from gabctl.infer.estimates import Ratio
@@ -43,13 +42,7 @@ class Quiz:
         expected = [question.expected.content for question in self._questions]
         self._rule: Match = rule or "exact"
         self._natural = rule or natural_rule(expected)
-        for number, text in enumerate(expected, 1):
-            if not can_match(self._rule, text):
-                kind = "is not JSON" if rule == "json" else "holds no number"
-                raise InputError(
-                    f"{file}: the reply to question {number:,}, {text[:60]!r}, {kind}. "
-                    "Correct it, or choose another --match."
-                )
+        check_expected(self._rule, expected, file)
 
     def mark(self, model: LoadedModel) -> Marks:
         require_chat(model.vocabulary, model.path, "Leave out --answers.")
