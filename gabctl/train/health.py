@@ -118,9 +118,11 @@ class Examiner:
 
     def _routing(self, load: np.ndarray, dropped: float) -> Iterator[Finding]:
         """Routers take a while to settle, so only what lasts is a fault."""
-        patience, even = min(max(self._steps // 4, 200), 2000), 1 / load.shape[1]
-        # A trained model has experts that narrow data never needs. Only those that this run has starved count.
-        dead = (load < _DEAD * even) & (np.array(self.health.first_load) > _ALIVE * even)
+        patience = min(max(self._steps * 2 // 3, 80), 500) + int(self._recipe.optimizer.warmup * self._steps)
+        even = 1 / load.shape[1]
+        dead = load < _DEAD * even
+        if self._recipe.train.start:  # it has experts that narrow data never needs, and this run did not starve those
+            dead &= np.array(self.health.first_load) > _ALIVE * even
         if self._lasts("dead_experts", dead.mean() >= _MANY_DEAD, patience) and not self._recipe.lora.rank:
             cause = f"{dead.sum()} of the {dead.size} experts in all blocks no longer get tokens"
             stronger = max(10 * self._recipe.routing.balance_loss, 0.1)

@@ -16,7 +16,7 @@ QUICK = {"train_tokens_per_step": 64, "train_eval_tokens": 512, "train_eval_ever
 
 
 def said(figures_at):
-    examiner = Examiner(Health(), load_recipe("mini", ["train.steps=400"]), 3e-4)
+    examiner = Examiner(Health(), load_recipe("mini", ["train.steps=400", "train.from=model"]), 3e-4)
     lines = ({"step": step, "loss": 1.0} | figures_at(step) for step in range(1, 401))
     return [fault for line in lines for fault in examiner.observe(line, None)]
 
@@ -29,10 +29,10 @@ def faults(run):
     ("fault", "changes"),
     [
         ("diverged", {"optimizer_lr": 1, "train_steps": 40}),
-        ("dropped", {"routing_capacity_factor": 0.7, "routing_balance_loss": 0.1, "train_steps": 280}),
+        ("dropped", {"routing_capacity_factor": 0.7, "routing_balance_loss": 0.1, "train_steps": 160}),
         (
             "dead_experts",
-            {"routing_balance_loss": 0, "routing_capacity_factor": 0, "model_experts": 8, "train_steps": 280},
+            {"routing_balance_loss": 0, "routing_capacity_factor": 0, "model_experts": 8, "train_steps": 160},
         ),
     ],
 )
@@ -63,7 +63,7 @@ def test_a_held_out_loss_that_turns_is_reported_unless_the_best_step_is_kept(gab
     assert sum(kept["amounts"]) / sum(kept["counts"]) == pytest.approx(cured.json["val_loss"])
 
 
-def test_experts_that_were_idle_from_the_start_are_not_dead():
+def test_a_trained_models_experts_that_were_idle_from_the_start_are_not_dead():
     assert said(lambda step: {"block_load": [[0.6, 0.4, 0, 0]]}) == []
     assert said(lambda step: {"block_load": [[0.6, 0.4, 0, 0] if step < 50 else [1, 0, 0, 0]]}) == ["dead_experts"]
 

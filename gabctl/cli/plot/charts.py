@@ -18,6 +18,9 @@ POINTS = 400
 _PANELS = {
     "Training loss": ("loss",),
     "Held-out loss": ("val_loss",),
+    "Divergence from the teacher": ("teacher_kl",),
+    "Margin of the chosen replies": ("margin",),
+    "Share of held-out pairs preferred": ("val_preferred",),
     "Reward": ("reward",),
     "Held-out reward": ("val_reward",),
     "Tokens in a reply": ("reply_tokens",),
