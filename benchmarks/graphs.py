@@ -66,13 +66,21 @@ def _one_kernel(result: Callable[..., mx.array]) -> Callable[..., mx.array]:
 def pretended_gpu() -> Iterator[None]:
     """Graphs are built as for Metal. Their values mean nothing."""
     like_first = _one_kernel(lambda x, *_: x)
-    stand_ins = dict.fromkeys(["rms_norm", "layer_norm", "rope", "scaled_dot_product_attention"], like_first)
+    stand_ins = dict.fromkeys(["rms_norm", "layer_norm", "rope"], like_first)
+    attention = mx.fast.scaled_dot_product_attention
+
+    def attend(q: mx.array, *others: mx.array, **options: Any) -> mx.array:
+        """Under an array mask Metal has no fused backward pass."""
+        fused = q.shape[2] <= ops.DECODE_TOKENS or not isinstance(options.get("mask"), mx.array)
+        return (like_first if fused else attention)(q, *others, **options)
+
     losses = _one_kernel(lambda _, targets: targets.view(mx.float32))
     with (
         mx.stream(mx.cpu),
         patch.object(mx, "default_device", lambda: mx.Device(mx.gpu)),
+        patch.object(mx.cuda, "is_available", lambda: False),
         patch.object(mx, "async_eval", lambda *_: None),
-        patch.multiple(mx.fast, **stand_ins, cross_entropy=losses),
+        patch.multiple(mx.fast, **stand_ins, scaled_dot_product_attention=attend, cross_entropy=losses),
     ):
         yield
 
@@ -85,7 +93,7 @@ def decode_step(model: Transformer, sequences: int) -> Counter[str]:
     return kernels(model.extend(caches, ids, [1] * sequences))
 
 
-def lora_step(stored: StoredModel) -> Counter[str]:
+def lora_step(stored: StoredModel, *, packed: bool) -> Counter[str]:
     """The forward and backward pass, clipping and AdamW."""
     recipe = load_recipe("lora", [f"lora.rank={_RANK}", "lora.init_scale=1", "lora.markers=false"])
     parameters, ids = choose_parameters(stored, recipe, ""), mx.array(np.zeros(_ROWS, np.int32))
@@ -93,7 +101,7 @@ def lora_step(stored: StoredModel) -> Counter[str]:
 
     def objective(weights: ops.Tree, ids: mx.array) -> tuple[mx.array, ops.Tree]:
         model = Transformer(stored.config, assemble(weights), "bf16")
-        loss = 0 - model.token_losses(Batch(ids, ids)).sum()
+        loss = 0 - model.token_losses(Batch(ids, ids, ids if packed else None)).sum()
         return loss, {"loss": loss}
 
     report, gradients = ops.accumulator(objective)(weights, {}, ids)
@@ -101,19 +109,19 @@ def lora_step(stored: StoredModel) -> Counter[str]:
     return kernels(ops.adamw(weights, gradients, zeros(parameters.shapes), zeros(parameters.shapes), step))
 
 
-def _figures(decode: Callable[[int], Counter[str]], lora: Callable[[], Counter[str]]) -> Measure:
+def _figures(decode: Callable[[int], Counter[str]], loras: dict[str, Callable[[], Counter[str]]]) -> Measure:
     with pretended_gpu():
         counts = {f"decode {sequences}": decode(sequences) for sequences in _SEQUENCES}
-        counts["lora"] = lora()
+        counts |= {name: lora() for name, lora in loras.items()}
     return lambda: {name: count.total() for name, count in counts.items()}
 
 
 def _ours(model: OpenModel) -> Measure:
     stored = read_model(model.original())
-    return _figures(
-        lambda sequences: decode_step(Transformer.from_stored(stored.config, stored.weights), sequences),
-        partial(lora_step, stored),
-    )
+    with pretended_gpu():
+        model = Transformer.from_stored(stored.config, stored.weights)
+    loras = {"lora": partial(lora_step, stored, packed=False), "packed": partial(lora_step, stored, packed=True)}
+    return _figures(partial(decode_step, model), loras)
 
 
 def _mlx_lm(open_model: OpenModel) -> Measure:
@@ -146,16 +154,19 @@ def _mlx_lm(open_model: OpenModel) -> Measure:
 
         return kernels(step(*batch), model.trainable_parameters(), optimizer.state)
 
-    return _figures(decode, lora)
+    return _figures(decode, {"lora": lora})
 
 
 def rows() -> list[Row]:
     jobs = {f"decode {sequences}": f"a decode step of {sequences}" for sequences in _SEQUENCES}
-    jobs |= {"lora": "a LoRA step"}
+    jobs |= {"lora": "a LoRA step", "packed": "a LoRA step on packed rows"}
     return [
         Row(
             f"graph-{model.name}",
-            [Figure(f"{model.title}: {job}", "kernels", 1, quantity=name) for name, job in jobs.items()],
+            [
+                Figure(f"{model.title}: {job}", "kernels", None if name == "packed" else 1, quantity=name)
+                for name, job in jobs.items()
+            ],
             Contender("gabctl", partial(_ours, model)),
             [Contender("mlx-lm", partial(_mlx_lm, model), absent=peers.not_installed("mlx_lm"))],
             model.folder,

@@ -18,7 +18,9 @@ _ADVICE = {
         "MLX compiles its kernels with CUDA's headers, and finds none. Install nvidia-cuda-runtime-cu12 beside it, or"
         " set CUDA_HOME."
     ),
-    r"\[METAL|\[metal::|\bcu\w+\(.*\) failed: ": "the GPU failed ({cause}). Run `gabctl doctor`, or use --device cpu.",
+    r"\[METAL|\[metal::|\bcu\w+\(.*\) failed|Failed to compile kernel|Cache thrashing": (
+        "the GPU failed ({cause}). Run `gabctl doctor`, or use --device cpu."
+    ),
 }
 
 

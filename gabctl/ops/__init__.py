@@ -24,8 +24,8 @@ from gabctl.ops.arguments import (
 )
 from gabctl.ops.backend import Device, current_device, gpu_available, kernels_run, use_definitions, use_device
 from gabctl.ops.casting import cast, cast_part
-from gabctl.ops.definitions.arrays import own, zeros
-from gabctl.ops.definitions.attention import DECODE_TOKENS, attention, copy_cache, decoder
+from gabctl.ops.definitions.arrays import own, to_host, zeros
+from gabctl.ops.definitions.attention import DECODE_TOKENS, attention, copy_cache, decoder, fuses_attention
 from gabctl.ops.definitions.cross_entropy import Teacher, cross_entropy, distillation, logprobs, scored_only
 from gabctl.ops.definitions.feed_forward import feed_forward, mixture
 from gabctl.ops.definitions.linear import embed, linear, matmul, place

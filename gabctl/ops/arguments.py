@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from fractions import Fraction
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -89,6 +90,25 @@ class Rows:
     # int32 [count, length, 2], with `starts`: the positions from and below which each token's conversation holds other
     # replies to its prompt. It neither attends to them nor counts them, so the prompt is computed once for all.
     holes: mx.array | None = None
+
+    @cached_property
+    def positions(self) -> mx.array:
+        """With `starts`: each token's position in its conversation, `[tokens]`."""
+        assert self.starts is not None
+        positions = mx.arange(self.starts.shape[1]) - self.starts + (0 if self.shared is None else self.shared)
+        if self.holes is not None:
+            positions = positions - (self.holes[..., 1] - self.holes[..., 0])
+        return mx.stop_gradient(positions.flatten())
+
+    @cached_property
+    def visible(self) -> mx.array:
+        """With `starts`: what each token attends to, as bool `[count, 1, length, length]`."""
+        assert self.starts is not None
+        keys = mx.arange(self.starts.shape[1])
+        visible = (keys <= keys[:, None]) & (keys >= self.starts[:, None, :, None])
+        if self.holes is not None:
+            visible = visible & ((keys < self.holes[:, None, :, :1]) | (keys >= self.holes[:, None, :, 1:]))
+        return visible if self.shared is None else visible | (keys < self.shared[:, None, :, None])
 
 
 @dataclass(eq=False)

@@ -19,6 +19,7 @@ from gabctl.train.recipe.schema import TrainSettings
 _PROGRAM_BYTES = 600e6  # Python, the compiler and the kernels' scratch space
 _METRICS_LINE_BYTES = 300
 _LOGIT_ROWS = 768  # the kernels hold 512 tokens' logits at a time, and their gradient in bf16
+_SCORE_COPIES = 4  # of one block's attention scores, where a GPU has no fused kernel
 _CGROUP_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -43,11 +44,10 @@ def _longest_row(settings: TrainSettings) -> int:
 
 
 def _fuses_attention(model: StoredModel, settings: TrainSettings) -> bool:
-    """Whether Metal and CUDA both take attention's gradient without storing its weights."""
-    masked = model.provenance.tuned_to_chat or model.config.dropout  # packed conversations need an array as their mask
-    suited = model.config.head_dim in (64, 128) and all(row % 128 == 0 for _, row in settings.context_schedule)
-    ampere = int(mx.device_info().get("compute_capability_major", 8)) >= 8
-    return not masked and suited and ampere and settings.precision == "bf16"
+    config, packed = model.config, bool(model.provenance.tuned_to_chat)
+    rows = _longest_row(settings), *(row for _, row in settings.context_schedule)
+    fused = all(ops.fuses_attention(config.head_dim, row, settings.precision, masked=packed) for row in rows)
+    return fused and not config.dropout
 
 
 def token_bytes(config: ModelConfig) -> int:
@@ -56,12 +56,10 @@ def token_bytes(config: ModelConfig) -> int:
     return 4 * config.layers * (10 * config.dim + hidden * (config.experts_per_token if config.experts else 1))
 
 
-def _activation_bytes(model: StoredModel, settings: TrainSettings) -> int:
+def activation_bytes(config: ModelConfig, tokens: int, row: int, *, fused: bool = False) -> int:
     """What the forward pass of one micro-batch keeps for the backward pass."""
-    config, row = model.config, _longest_row(settings)
-    tokens = max(settings.micro_tokens, row)
     if ops.current_device() == "gpu":  # the definitions keep copies of all the logits
-        scores = 0 if _fuses_attention(model, settings) else config.layers * config.heads * row
+        scores = 0 if fused else _SCORE_COPIES * config.heads * row
         return tokens * (token_bytes(config) + 4 * (scores + 3 * config.vocab))
     return tokens * token_bytes(config) + 4 * min(tokens, _LOGIT_ROWS) * config.vocab
 
@@ -74,11 +72,12 @@ def estimate(parameters: Parameters) -> Budget:
     checkpoint = trained + optimizer
     disk = settings.keep_checkpoints * checkpoint + max(checkpoint, model) + bool(settings.keep_best) * trained
     disk += settings.steps * (_METRICS_LINE_BYTES + 8 * parameters.model.config.experts)
-    return Budget(
-        parameters.frozen_bytes + parameters.held_bytes + 2 * trained + optimizer,
-        _activation_bytes(parameters.model, settings),
-        disk,
-    )
+    # Weights and gradients. A GPU also holds a micro-batch's own gradients, or in bf16 those and the rounded weights.
+    copies = 3 if ops.current_device() == "gpu" else 2
+    state = parameters.frozen_bytes + parameters.held_bytes + copies * trained + optimizer
+    row, fused = _longest_row(settings), _fuses_attention(parameters.model, settings)
+    activations = activation_bytes(parameters.model.config, max(settings.micro_tokens, row), row, fused=fused)
+    return Budget(state, activations, disk)
 
 
 def memory_in_use() -> int:

@@ -33,7 +33,7 @@ class Progress(msgspec.Struct):
 
 
 def _arrays(tree: ops.Tree) -> Arrays:
-    return {name: ops.view(array) for name, array in tree.items()}
+    return {name: ops.to_host(array) for name, array in tree.items()}
 
 
 class Checkpoints:
@@ -55,7 +55,9 @@ class Checkpoints:
 
     def save(self, trainer: Trainer, progress: Progress) -> None:
         state = {
-            f"{tree}/{name}": ops.view(array) for tree in trainer.state for name, array in trainer.state[tree].items()
+            f"{tree}/{name}": ops.to_host(array)
+            for tree in trainer.state
+            for name, array in trainer.state[tree].items()
         }
         keep = trainer.recipe.train.keep_checkpoints
         with self._saving(f"step {progress.step:,}"), self.run.new_checkpoint(progress.step, keep) as folder:

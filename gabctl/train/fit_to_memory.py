@@ -19,7 +19,8 @@ _RANK = 16
 _SPARE_MEMORY = 0.8  # all weights are chosen only if they leave room for other programs
 # Adapters hold all that so few tokens can teach, and save time that matters from this many parameters on.
 _LITTLE_DATA, _LARGE_MODEL = 10_000_000, 100_000_000
-_CPU_ACTIVATIONS = 1_000_000_000  # bytes. A CPU gains little from more, and adapters are chosen to save memory
+_LIGHT_ACTIVATIONS = 1_000_000_000  # bytes. A CPU gains little from more, and adapters are chosen to save memory
+_SHORTEST_ROW, _ROW_SHARE = 512, 0.4
 
 
 class Workers(NamedTuple):
@@ -32,15 +33,21 @@ ONE_WORKER = Workers()
 
 def light_row(config: ModelConfig) -> int:
     """Conversations are not packed into longer rows than this, since a micro-batch cannot be less than a row."""
-    with_logits = budget.token_bytes(config) + 4 * config.vocab
-    return _CPU_ACTIVATIONS // with_logits if ops.current_device() == "cpu" else config.context
+    return _LIGHT_ACTIVATIONS // (budget.token_bytes(config) + 4 * config.vocab)
+
+
+def fitting_row(config: ModelConfig, row: int) -> int:
+    """A row of text, halved until it leaves most of the memory to the model."""
+    while row > _SHORTEST_ROW and budget.activation_bytes(config, row, row) > _ROW_SHARE * budget.memory_available():
+        row //= 2
+    return row
 
 
 def _with_micro_batch(model: StoredModel, recipe: Recipe, method: Method, workers: Workers) -> tuple[Recipe, int]:
     """The default is halved until it fits, down to one row. Also returns the memory that it then needs."""
     tokens = recipe.train.micro_tokens or defaults.largest_micro_batch(recipe.train, workers.total)
     smallest = recipe.train.micro_tokens or recipe.train.longest_context
-    most = _CPU_ACTIVATIONS if recipe.lora.rank and ops.current_device() == "cpu" else math.inf
+    most = _LIGHT_ACTIVATIONS if recipe.lora.rank and ops.current_device() == "cpu" else math.inf
     while True:
         fitted = changed(recipe, train=changed(recipe.train, micro_tokens=tokens))
         needs = budget.estimate(choose_parameters(model, fitted, "", method.held_bytes))

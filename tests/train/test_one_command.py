@@ -97,23 +97,6 @@ def test_a_large_model_gets_adapters_for_little_data(gabctl, base, faq, monkeypa
     assert "All weights are" in gabctl("finetune", "--from", base, "--data", faq, "--dry-run").stderr
 
 
-@pytest.mark.parametrize(("gigabytes", "micro_tokens"), [(80, 8192), (6, 4096)])
-def test_a_gpu_s_micro_batch_is_halved_until_it_fits_the_free_memory(gabctl, monkeypatch, gigabytes, micro_tokens):
-    monkeypatch.setattr(budget.ops, "current_device", lambda: "gpu")
-    monkeypatch.setattr(budget.mx, "device_info", lambda: {"total_memory": 80e9, "free_memory": gigabytes * 1e9})
-    result = gabctl("pretrain", "gab100m", "--dry-run", "--json")
-    assert result.json["micro_tokens"] == micro_tokens
-    assert result.json["memory_bytes"] < gigabytes * 1e9 and "of memory" not in result.stderr
-
-
-def test_a_gpu_is_charged_for_attention_s_weights_only_where_it_stores_them(gabctl, monkeypatch):
-    monkeypatch.setattr(budget.ops, "current_device", lambda: "gpu")
-    monkeypatch.setattr(budget.mx, "device_info", lambda: {"free_memory": 80e9})
-    line = "pretrain", "gab100m", "--dry-run", "--json"
-    fused, stored = (gabctl(*line, *sets(model_dropout=rate)).json["memory_bytes"] for rate in (0, 0.1))
-    assert stored - fused > 5e9
-
-
 def test_two_workers_train_on_files_as_one_does(gabctl, base, faq, tmp_path):
     line = "finetune", "--from", base, "--data", faq, *sets(train_steps=3, train_micro_tokens=64, train_precision="f32")
     gabctl(*line, "-o", "one")

@@ -17,6 +17,7 @@ from gabctl.ops.definitions.linear import as_array, compute_dtype, project, proj
 from gabctl.ops.weights import Precision
 
 DECODE_TOKENS = 16  # the most that a decode step adds to one sequence
+_METAL_HEAD_DIMS = 64, 72, 80, 96, 128, 192, 256
 
 
 @operation
@@ -77,31 +78,34 @@ def _join_heads(mixed: mx.array) -> mx.array:
     return (mixed.swapaxes(1, 2) if length > 1 else mixed).reshape(rows * length, -1)
 
 
+def fuses_attention(head_dim: int, length: int, precision: Precision, *, masked: bool) -> bool:
+    """Whether this GPU takes attention's gradient without storing its scores. `masked` is more than causal."""
+    if not mx.cuda.is_available():
+        return not masked and head_dim in _METAL_HEAD_DIMS
+    ampere = int(mx.device_info().get("compute_capability_major", 0)) >= 8
+    return ampere and precision == "bf16" and length % 128 == 0 and head_dim % 8 == 0 and head_dim <= 128
+
+
 def _attend_rows(qkv: list[mx.array], weights: AttentionWeights, rows: Rows, dropout: Dropout | None) -> mx.array:
-    if rows.starts is None or (rows.shared is None and rows.holes is None):
+    if rows.shared is None and rows.holes is None:
         q, k, v = _split_heads(qkv, weights, rows.count, 0)
     else:  # RoPE takes an offset for each row, so each token becomes a row while it is rotated
-        offsets = mx.arange(rows.starts.shape[1]) - rows.starts + (0 if rows.shared is None else rows.shared)
-        if rows.holes is not None:
-            offsets = offsets - (rows.holes[..., 1] - rows.holes[..., 0])
-        rotated = _split_heads(qkv, weights, offsets.size, mx.stop_gradient(offsets.flatten()))
-        q, k, v = (part.reshape(*rows.starts.shape, -1, weights.head_dim).swapaxes(1, 2) for part in rotated)
-    scale = _scale(weights)
-    if rows.starts is None and dropout is None:
-        return _join_heads(mx.fast.scaled_dot_product_attention(q, k, v, scale=scale, mask="causal"))
-    positions = mx.arange(q.shape[2])
-    visible = positions[:, None] >= positions
-    if rows.starts is not None:
-        visible = visible & (positions >= rows.starts[:, None, :, None])
-    if rows.holes is not None:
-        visible = visible & ((positions < rows.holes[:, None, :, :1]) | (positions >= rows.holes[:, None, :, 1:]))
-    if rows.shared is not None:
-        visible = visible | (positions < rows.shared[:, None, :, None])
-    if dropout is None:
-        return _join_heads(mx.fast.scaled_dot_product_attention(q, k, v, scale=scale, mask=visible))
-    k, v = (mx.repeat(side, q.shape[1] // side.shape[1], axis=1) for side in (k, v))
-    scores = mx.where(visible, (q * scale) @ k.swapaxes(-1, -2), -mx.inf)
-    return _join_heads(drop(mx.softmax(scores, axis=-1, precise=True), dropout) @ v)
+        rotated = _split_heads(qkv, weights, rows.positions.size, rows.positions)
+        q, k, v = (part.reshape(rows.count, -1, part.shape[1], weights.head_dim).swapaxes(1, 2) for part in rotated)
+    scale, length, masked = _scale(weights), q.shape[2], rows.starts is not None
+
+    def attend(q: mx.array, k: mx.array, v: mx.array) -> mx.array:
+        if dropout is None:
+            return mx.fast.scaled_dot_product_attention(q, k, v, scale=scale, mask=rows.visible if masked else "causal")
+        k, v = (mx.repeat(side, q.shape[1] // side.shape[1], axis=1) for side in (k, v))
+        visible = rows.visible if masked else mx.tri(length, length, 0, mx.bool_)
+        scores = mx.where(visible, (q * scale) @ k.swapaxes(-1, -2), -mx.inf)
+        return drop(mx.softmax(scores, axis=-1, precise=True), dropout) @ v
+
+    precision: Precision = "f32" if q.dtype == mx.float32 else "bf16"
+    fused = dropout is None and fuses_attention(weights.head_dim, length, precision, masked=masked)
+    # Otherwise the scores are computed again on the way back, so that only one block's exist at a time.
+    return _join_heads((attend if fused else mx.checkpoint(attend))(q, k, v))
 
 
 def _attend_cached(qkv: list[mx.array], weights: AttentionWeights, sequences: Continuations, layer: int) -> mx.array:

@@ -12,7 +12,7 @@ from typing import Any
 import mlx.core as mx
 
 from gabctl.ops.arguments import AdamWStep, Scalar, Tree
-from gabctl.ops.backend import operation
+from gabctl.ops.backend import limit_buffer_cache, operation
 from gabctl.ops.weights import Weight
 
 type Objective = Callable[..., tuple[mx.array, Tree]]
@@ -28,6 +28,7 @@ def accumulator(objective: Objective) -> Callable[..., tuple[Tree, Tree]]:
     `add` returns the report, and the gradients with the loss's added. The inputs are arrays or None, and each new shape
     compiles again. The objective may only hand its weights to the operations; whatever else it uses is frozen.
     """
+    limit_buffer_cache(1)  # steps repeat their shapes, so they reuse all that is kept
 
     @mx.compile
     def add(weights: Mapping[str, Weight], gradients: Tree, *inputs: Any) -> tuple[Tree, Tree]:

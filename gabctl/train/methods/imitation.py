@@ -10,7 +10,7 @@ from gabctl.infer.estimates import mix
 from gabctl.model import ModelConfig
 from gabctl.runs.folder import Kind
 from gabctl.train.datasets import open_data, repeats
-from gabctl.train.fit_to_memory import light_row
+from gabctl.train.fit_to_memory import fitting_row, light_row
 from gabctl.train.methods.base import Data, Evaluation, Lesson, Method, Sources, Stop, Turn
 from gabctl.train.objectives import NextToken, Objective
 from gabctl.train.objectives.distillation import Distillation
@@ -41,7 +41,9 @@ class _Imitation(Method):
         settings, context, opened, notes = recipe.train, recipe.model.context, self._opened, self._notes
         if opened and self.tunes:
             settings = defaults.with_conversation_rows(settings, opened.profiles, context, light_row(config))
-        settings = defaults.with_contexts(settings, context, defaults.text_row(recipe, self.tokens), packed=self.tunes)
+        row = defaults.text_row(recipe, self.tokens)
+        row = fitting_row(config, row) if settings.start else row  # a new model must learn its whole context
+        settings = defaults.with_contexts(settings, context, row, packed=self.tunes)
         if opened:
             self.feed, settings = opened.feed(settings, context, notes)
             self.tokens = self.feed.tokens

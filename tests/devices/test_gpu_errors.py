@@ -16,6 +16,9 @@ METAL = "[METAL] Command buffer execution failed: "
         ("[metal::malloc] Resource limit (499000) exceeded.", "GPU ran out of memory"),
         ("cudaMallocAsync(&data, size, stream) failed: out of memory", "GPU ran out of memory"),
         ("Can not find locations of CUDA headers, please set environment variable CUDA_HOME", "nvidia-cuda-runtime"),
+        ("[malloc] Unable to allocate 4096 bytes.", "out of memory"),
+        ("cublasLtMatmul(handle, desc) failed with code: 13.", "with code: 13). Run `gabctl doctor`"),
+        ("Failed to compile kernel: no member\nin line 3.", "no member). Run `gabctl doctor`"),
         ("cudaGraphLaunch(exec, stream) failed: an illegal {memory} access", "illegal {memory} access). Run `gabctl"),
     ],
 )
