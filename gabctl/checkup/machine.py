@@ -13,7 +13,7 @@ from gabctl.installing import pip_command
 lazy from gabctl import jit  # Numba is slow to import, and a GPU run does not need it
 
 # The ones that the kernels use where they find them, by LLVM's names.
-_INSTRUCTION_SETS = ("avx2", "fma", "avx512f", "avx512vnni", "avx512bf16", "avxvnni", "neon", "dotprod", "bf16")
+_INSTRUCTION_SETS = ("avx2", "fma", "avx512f", "avx512vnni", "avx512bf16", "avxvnni", "neon", "dotprod")
 _HEADERS = "nvidia-cuda-runtime-cu12"  # MLX's CUDA 12 build compiles with them, and does not ask for them
 _NVIDIA_VENDOR = "0x10de"
 _DISPLAY_CLASS = "0x03"

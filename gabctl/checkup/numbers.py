@@ -74,10 +74,10 @@ def _compare(
     return Check(name, errors[worst], tolerance, worst)
 
 
-def _objective(
-    precision: ops.Precision, weights: ops.Tree, ids: mx.array, targets: mx.array
+def training_loss(
+    config: ModelConfig, precision: ops.Precision, weights: ops.Tree, ids: mx.array, targets: mx.array
 ) -> tuple[mx.array, ops.Tree]:
-    model = Transformer(_CONFIG, weights, precision)
+    model = Transformer(config, weights, precision)
     losses = model.training_losses(Batch(ids, targets), mx.array(1 / ids.size), 1.25, mx.array(0, mx.uint32))
     assert losses.routing is not None
     loss = losses.cross_entropy + 0.01 * losses.routing.balance + 0.001 * losses.routing.z
@@ -90,10 +90,10 @@ def check_training(precision: ops.Precision) -> Check:
     weights = {name: mx.array(values) for name, values in stored.items()}
     batch = [mx.array(np.ascontiguousarray(part)) for part in (ids[:, :-1], ids[:, 1:])]
     with _reference():
-        _, gradients = mx.value_and_grad(partial(_objective, "f32"))(weights, *batch)
+        _, gradients = mx.value_and_grad(partial(training_loss, _CONFIG, "f32"))(weights, *batch)
         expected = {name: np.array(gradient) for name, gradient in gradients.items()}
     totals = {name: mx.array(np.zeros_like(values)) for name, values in stored.items()}
-    report, totals = ops.accumulator(partial(_objective, precision))(weights, totals, *batch)
+    report, totals = ops.accumulator(partial(training_loss, _CONFIG, precision))(weights, totals, *batch)
     return _compare(f"training in {precision}", precision, report | totals, expected | {"the loss": _KNOWN_LOSS})
 
 

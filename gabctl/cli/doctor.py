@@ -1,17 +1,39 @@
 """`gabctl doctor`"""
 
 from dataclasses import asdict
+from typing import Annotated, Any
+
+import typer
 
 from gabctl.cli import output
 from gabctl.cli.options import DeviceOption, JsonFlag, QuietFlag, ThreadsOption
 from gabctl.errors import GabError
 lazy from gabctl import checkup, ops
 
-EXAMPLES = {"doctor": "gabctl doctor"}
+EXAMPLES = {"doctor": "gabctl doctor --speed"}
+
+
+def _measure(devices: list[ops.Device], *, shown: bool) -> list[dict[str, Any]]:
+    if shown:
+        print(f"\nTokens a second on {checkup.timed_model()}:", flush=True)
+    speeds = []
+    for device in devices:
+        ops.use_device(device)
+        for speed in checkup.speeds():
+            speeds.append(speed._asdict())
+            if shown:
+                print(f"{speed.job:<16}  {device.upper()}  {speed.tokens_per_second:>9,.0f}", flush=True)
+    return speeds
 
 
 def doctor(
-    device: DeviceOption = "auto", threads: ThreadsOption = None, as_json: JsonFlag = False, quiet: QuietFlag = False
+    speed: Annotated[
+        bool, typer.Option("--speed", help="Also time training, a prompt and decoding on each device.")
+    ] = False,
+    device: DeviceOption = "auto",
+    threads: ThreadsOption = None,
+    as_json: JsonFlag = False,
+    quiet: QuietFlag = False,
 ) -> None:
     """Show the device, and check that it computes the right numbers.
 
@@ -35,8 +57,12 @@ def doctor(
             print(f"{check.name:<16}  {verdict} (off by {check.error:.0e}, {check.tolerance:.0e} allowed)", flush=True)
 
     wrong = [check.name for check in checks if not check.passed]
+    report = machine | {"checks": [asdict(c) | {"passed": c.passed} for c in checks], "passed": not wrong}
+    if speed:
+        both = device == "auto" and machine["device"] == "gpu"
+        report["speeds"] = _measure(["gpu", "cpu"] if both else [machine["device"]], shown=not as_json)
     if as_json:
-        output.print_json(machine | {"checks": [asdict(c) | {"passed": c.passed} for c in checks], "passed": not wrong})
+        output.print_json(report)
     if wrong:
         way_out = "pass --device cpu" if machine["device"] == "gpu" else "set NUMBA_CPU_NAME=generic"
         raise GabError(

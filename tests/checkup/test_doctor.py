@@ -1,10 +1,11 @@
+from dataclasses import replace
 from importlib import import_module
 
 import mlx.core as mx
 import pytest
 
 from gabctl import checkup, ops
-from gabctl.checkup import numbers
+from gabctl.checkup import numbers, speed
 from gabctl.errors import GabError
 from gabctl.installing import pip_command
 from gabctl.ops.cpu.runtime.autodiff import decoding
@@ -30,6 +31,14 @@ def test_a_sound_machine_passes(gabctl):
     assert (report["device"], report["threads"]) == ("cpu", 1)
     assert report["memory"] > 2**30
     assert [check["passed"] for check in report["checks"]] == [True] * 5
+
+
+def test_speeds_are_measured_for_training_a_prompt_and_decoding(gabctl, monkeypatch):
+    monkeypatch.setattr(speed, "CONFIG", replace(numbers.sample()[0], context=1024))
+    monkeypatch.setattr(speed, "SECONDS", 0)
+    speeds = gabctl("doctor", "--speed", "--json").json["speeds"]
+    assert [found["job"].split(" in ")[0] for found in speeds] == ["training", *["a prompt", "decoding"] * 2]
+    assert all(found["device"] == "cpu" and found["tokens_per_second"] > 1 for found in speeds)
 
 
 @pytest.mark.parametrize("name", ["norm", "attention", "mixture", "cross_entropy"])
