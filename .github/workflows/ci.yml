@@ -17,7 +17,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        os: [ubuntu-latest, macos-latest] # the macOS runners are Apple Silicon
+        os: [ubuntu-latest, ubuntu-24.04-arm, macos-latest] # the macOS runners are Apple Silicon
     runs-on: ${{ matrix.os }}
     timeout-minutes: 45
     steps:
