@@ -7,6 +7,7 @@ import pytest
 from benchmarks.graphs import decode_step, kernels, pretended_gpu
 from gabctl import ops
 from gabctl.model import Batch, Transformer
+from gabctl.ops.definitions.kv_cache import stack_of
 from gabctl.train.recipe import load_recipe
 from gabctl.train.step import Trainer
 from tests.model.test_transformer import DENSE, GRANITE, IDS, stored_weights
@@ -43,6 +44,28 @@ def test_decoding_compiles_once_for_plain_steps_and_once_for_drafts_and_never_wa
     for counts in [3, 1], [2, 4], [4, 4]:
         model.extend(caches, mx.array(IDS[: sum(counts)]), counts, every_place=True)
     assert len(traces) == 2
+
+
+def test_a_batch_that_dwindles_compiles_for_few_sizes_and_regroups_in_as_many_kernels(traces):
+    model = model_as(DENSE, "bf16")
+    caches, costs = [model.new_cache() for _ in range(32)], set()
+    for count in range(32, 0, -1):
+        stack = stack_of(caches[:count], mx.bfloat16)
+        costs.add(kernels(stack.layers).total())
+        model.extend(caches[:count], mx.array(IDS[:count]), [1] * count)
+        stack.layers = [[mx.zeros_like(side) for side in sides] for sides in stack.layers]
+        mx.eval(stack.layers)  # in place of the step, which cannot be run
+    assert len(traces) == 10 and costs == {2 * DENSE.layers}
+
+
+def test_spare_rows_change_no_logits():
+    with ops.use_definitions():
+        model = model_as(GRANITE, "f32")
+        caches = [model.new_cache() for _ in range(5)]
+        model.extend(caches, mx.array(IDS[:5]), [1] * 5)
+        logits = model.extend(caches, mx.array(IDS[5:11]), [1, 1, 1, 1, 2], every_place=True)
+        assert_close(logits[3], model.logits(IDS[[3, 8]])[1], 2e-5)
+        assert_close(logits[4:], model.logits(IDS[[4, 9, 10]])[1:], 2e-5)
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])

@@ -176,12 +176,13 @@ def decoder(step: Callable[[mx.array, Continuations], mx.array]) -> Callable[[mx
     prepared = mx.compile(run) if current_device() == "gpu" else run  # on a CPU it would call a C++ compiler
 
     def decode(ids: mx.array, sequences: Continuations) -> mx.array:
-        lengths, counts = [cache.length for cache in sequences.caches], sequences.counts
-        width = 1 << (max(counts) - 1).bit_length()  # a power of two, so that few shapes are compiled
         stack = stack_of(sequences.caches, compute_dtype(sequences.caches[0].precision))
+        spare = [0] * (stack.rows - stack.used)
+        lengths, counts = [cache.length for cache in sequences.caches] + spare, [*sequences.counts, *spare]
+        width = 1 << (max(counts) - 1).bit_length()  # a power of two, so that few shapes are compiled
         stack.reserve(max(lengths) + width)
         real = np.arange(width) < np.array(counts)[:, None]
-        if not real.all():  # what padding writes lies past a cache's length
+        if not real.all():  # what padding writes lies in a spare row, or past a cache's length
             ids = ids[mx.array(real.cumsum() - 1)]
         logits, stack.layers = prepared(ids, mx.array(lengths), stack.layers)
         return logits if real.all() else logits[mx.array(np.flatnonzero(real))]

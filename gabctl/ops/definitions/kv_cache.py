@@ -4,6 +4,7 @@ A decode step is then the same few operations for any number of sequences, and h
 """
 
 from collections.abc import Sequence
+from statistics import mode
 from typing import NamedTuple
 from weakref import WeakSet
 
@@ -34,20 +35,26 @@ class Row(NamedTuple):
 
 class Stack:
     def __init__(self, caches: Sequence[Cache], dtype: mx.Dtype) -> None:
-        """Copy what these caches hold, and become their memory."""
-        positions = _rounded(max(cache.length for cache in caches) + 1)
+        """Copy what these caches hold, and become their memory. Spare rows leave few sizes to compile for."""
+        self.used, self.members = len(caches), WeakSet(caches)
+        self.rows = self.used + -self.used % max(1, 1 << (self.used - 1).bit_length() >> 2)
+        first, positions = caches[0], _rounded(max(cache.length for cache in caches) + 1)
+        held = {row: cache.memory for row, cache in enumerate(caches) if cache.memory}
+        # Most were together before, and are gathered at once. Only the others cost operations of their own.
+        common = mode(stack for stack, _ in held.values()) if held else None
+        kept = {row: number for row, (stack, number) in held.items() if stack is common}
+        numbers = mx.array([kept.get(row, 0) for row in range(self.rows)])
 
-        def held(cache: Cache, layer: int, side: int) -> mx.array:
-            if cache.memory is None:
-                return mx.zeros((1, cache.kv_heads, positions, cache.head_dim), dtype)
-            stack, row = cache.memory
-            return _resized(stack.layers[layer][side][row : row + 1], positions)
+        def gathered(layer: int, side: int) -> mx.array:
+            if common is None:
+                return mx.zeros((self.rows, first.kv_heads, positions, first.head_dim), dtype)
+            array = _resized(common.layers[layer][side], positions)[numbers]
+            for row, (stack, number) in held.items():
+                if stack is not common:
+                    array[row : row + 1] = _resized(stack.layers[layer][side][number : number + 1], positions)
+            return array
 
-        self.layers: Layers = [
-            [mx.contiguous(mx.concatenate([held(cache, layer, side) for cache in caches])) for side in range(2)]
-            for layer in range(caches[0].layers)
-        ]
-        self.rows, self.members = len(caches), WeakSet(caches)
+        self.layers: Layers = [[gathered(layer, side) for side in range(2)] for layer in range(first.layers)]
         for row, cache in enumerate(caches):
             cache.memory = Row(self, row)
 
@@ -59,7 +66,7 @@ class Stack:
 def stack_of(caches: Sequence[Cache], dtype: mx.Dtype) -> Stack:
     """The stack of exactly these caches in this order. It is made anew only when a sequence has joined or left."""
     first = caches[0].memory and caches[0].memory.stack
-    if first and [cache.memory for cache in caches] == [(first, row) for row in range(first.rows)]:
+    if first and [cache.memory for cache in caches] == [(first, row) for row in range(first.used)]:
         return first
     left_behind = {other for cache in caches if cache.memory for other in cache.memory.stack.members} - set(caches)
     # Each gets arrays of its own, now, or an idle sequence would keep a whole old stack alive.
