@@ -136,7 +136,8 @@ class Grpo(Method):
         return longest
 
     def learning_rate(self, recipe: Recipe) -> float:
-        return super().learning_rate(recipe) / 3
+        """A step of a few rewards is far noisier than one of fine-tuning."""
+        return super().learning_rate(recipe) / (3 if recipe.lora.rank else 10)
 
     def describe(self, recipe: Recipe) -> dict[str, Any]:
         settings = self._settings
