@@ -15,7 +15,7 @@ from itertools import combinations
 from pathlib import Path
 
 from benchmarks import peers
-from benchmarks.harness import CACHE, GABCTL, Contender, Figure, Measure, Row, run_command, warmed
+from benchmarks.harness import CACHE, GABCTL, Contender, Figure, Finished, Measure, Row, run_command, warmed
 from benchmarks.open_models import SMOLLM2_135M
 lazy from benchmarks import trl_grpo
 lazy from gabctl.train.job import Request
@@ -88,7 +88,9 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="changes to the defaults")
     options = parser.parse_args(arguments)
-    gabctl = lambda *words: run_command(*GABCTL, *words, "--json", "--device", options.device)
+
+    def gabctl(*words: object) -> Finished:
+        return run_command(*GABCTL, *words, "--json", "--device", options.device)
 
     model, (train, test), rule = options.model, _largest(), "number"
     if demo := options.demo:

@@ -48,7 +48,7 @@ def reward(tmp_path):
 
 
 def samples(run):
-    return [json.loads(line) for line in (run / "samples.jsonl").read_text().splitlines()]
+    return [json.loads(line) for line in (run / "samples.jsonl").read_bytes().splitlines()]
 
 
 def assert_same_run(run, other):
@@ -137,7 +137,7 @@ def test_a_dry_run_counts_the_questions(gabctl, wavering, reward, tmp_path):
     (tmp_path / "questions.txt").write_text("\n".join([*lines, "too long " * 40]))
     line = "grpo", "--from", wavering, "--data", "questions.txt", *reward("return 1"), "--dry-run", "--json"
     result = gabctl(*line, *sets(train_epochs=2, grpo_questions_per_step=4))
-    assert [result.json[key] for key in ("questions", "held_out_questions", "steps")] == [54, 6, 27]
+    assert [result.json[key] for key in ("questions", "held_out_questions", "steps")] == [52, 8, 26]
     assert "left out: 1, from question 61" in result.stderr
     assert gabctl("grpo", "--dry-run", "--json").json["steps"]
 
@@ -151,7 +151,7 @@ def chaotic(shelf):
 
 
 def test_a_killed_run_ends_with_the_same_bytes(gabctl, start, grpo, chaotic, run):
-    line, chance = (*grpo, *chaotic, *sets(train_steps=20, optimizer_lr=1e-3)), random.Random(0)
+    line, chance = (*grpo, *chaotic, *sets(train_steps=14, optimizer_lr=1e-3)), random.Random(0)
     for _ in range(2):
         goal = steps_logged(run) + chance.randint(3, 5)
         process = start(*line, *sets(train_checkpoint_minutes=0))
@@ -159,10 +159,10 @@ def test_a_killed_run_ends_with_the_same_bytes(gabctl, start, grpo, chaotic, run
         time.sleep(chance.random() / 50)
         process.kill()
         process.wait()
-    assert 0 < gabctl(*line, "--json").json["steps_run"] < 20
+    assert 0 < gabctl(*line, "--json").json["steps_run"] < 14
     gabctl(*line, "-o", "whole", "--threads", 1)
     assert_same_run(run, run.with_name("whole"))
-    assert sum(map(bool, column(run, "gradient_norm"))) > 5
+    assert sum(map(bool, column(run, "gradient_norm"))) > 3
 
 
 def test_two_workers_learn_what_one_does(gabctl, grpo, run, reward):

@@ -2,11 +2,11 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
-from hashlib import blake2b
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from xxhash import xxh3_64
 
 from gabctl.data import Reading, read_conversations, read_records
 from gabctl.errors import InputError
@@ -18,8 +18,6 @@ from gabctl.infer.question_files import is_plain_list
 from gabctl.tokenizer import Chat, Message, Vocabulary
 from gabctl.train.recipe.grpo_table import GrpoSettings
 from gabctl.train.recipe.schema import Notes
-
-_ENOUGH_HELD_OUT, _LARGEST_FRACTION = 200, 0.1
 
 
 class Entry(NamedTuple):
@@ -35,6 +33,10 @@ class Entry(NamedTuple):
         return last_question(self.chat)
 
     @property
+    def wording(self) -> str:
+        return "\n".join(message.content for message in self.chat.messages)
+
+    @property
     def place(self) -> str:
         return f"question {self.number:,} ({self.text[:60]!r})"
 
@@ -47,7 +49,10 @@ class Prompted(NamedTuple):
 
 def answered_questions(files: Sequence[str], reading: Reading) -> Iterator[Entry]:
     for number, chat in enumerate(read_conversations(files, reading), 1):
-        yield Entry(number, *Question.of(chat), {})
+        entry = Entry(number, *(question := Question.of(chat)), {})
+        if question.expected.tool_calls:
+            raise InputError(f"the reply to {entry.place} calls a tool, which --match cannot judge. Use --reward.")
+        yield entry
 
 
 def open_questions(files: Sequence[str], reading: Reading) -> Iterator[Entry]:
@@ -86,18 +91,8 @@ def prompted(
     return questions
 
 
-def held_out(entries: Sequence[Entry], fraction: float | None) -> set[int]:
-    """Their numbers. A hash of the wording decides, so equal questions share a side."""
-    keys = [blake2b(repr([m.content for m in entry.chat.messages]).encode()).digest() for entry in entries]
-    distinct = sorted(set(keys))
-    count = int(len(distinct) * (_LARGEST_FRACTION if fraction is None else fraction))
-    held = set(distinct[: min(count, _ENOUGH_HELD_OUT) if fraction is None else count])
-    return {entry.number for entry, key in zip(entries, keys, strict=True) if key in held}
-
-
-def fingerprint(entries: Sequence[Entry], held: set[int]) -> str:
-    digest = blake2b(digest_size=16)
-    for number, chat, expected, record in entries:
-        said = [(message.role, message.content) for message in (*chat.messages, *filter(None, [expected]))]
-        digest.update(ascii([number in held, said, record]).encode())
+def fingerprint(entries: Sequence[Entry], held_out: np.ndarray) -> str:
+    digest = xxh3_64(held_out.tobytes())
+    for entry in entries:
+        digest.update(ascii([entry.wording, entry.expected and entry.expected.content, entry.record]).encode())
     return digest.hexdigest()

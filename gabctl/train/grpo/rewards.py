@@ -6,13 +6,13 @@ import sys
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
-from hashlib import blake2b
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import module_from_spec
 from pathlib import Path
 from typing import SupportsFloat
 
 import numpy as np
+from xxhash import xxh32_hexdigest
 
 from gabctl.errors import InputError
 from gabctl.infer.answers.matching import Match, matches
@@ -46,7 +46,7 @@ class UserReward:
             raise InputError(f"--reward {name}: there is no file {file}. Check its path.")
         loader = SourceFileLoader("gabctl_reward", str(self._path))
         source, module = self._path.read_bytes(), module_from_spec(ModuleSpec(loader.name, loader))
-        self.checksum = blake2b(source, digest_size=4).hexdigest()
+        self.checksum = xxh32_hexdigest(source)
         module.__file__, sys.modules[module.__name__] = str(self._path), module
         sys.path.append(str(self._path.parent))
         try:

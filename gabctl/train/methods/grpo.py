@@ -2,36 +2,34 @@
 
 import logging
 import math
-from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
-import msgspec
 import numpy as np
 from msgspec.structs import replace as changed
 
-from gabctl.data.batches.feed import shuffled
+from gabctl.data.batches.feed import evenly_spaced, shuffled
+from gabctl.data.shards.holdout import held_out_prompts
 from gabctl.errors import InputError
 from gabctl.infer.answers.matching import check_expected, natural_rule
 from gabctl.infer.conversation import require_chat
 from gabctl.infer.estimates import Ratio
 from gabctl.infer.settings import Settings
 from gabctl.model import ModelConfig
-from gabctl.runs.metrics import MetricsLog
 from gabctl.train.datasets import named_files, reading_of, with_absolute_files
 from gabctl.train.grpo.questions import (
     Entry,
     Prompted,
     answered_questions,
     fingerprint,
-    held_out,
     open_questions,
     prompted,
 )
+from gabctl.train.grpo.reports import Reporter, figures, has_no_signal
 from gabctl.train.grpo.rewards import Reward, UserReward, advantages, matching
 from gabctl.train.grpo.rows import Group, micro_batches
-from gabctl.train.grpo.sampling import Sample, Sampling
+from gabctl.train.grpo.sampling import Sampling
 from gabctl.train.methods.base import Data, Evaluation, Lesson, Method, Sources, Stop, Turn
 from gabctl.train.objectives import Objective
 from gabctl.train.objectives.policy_gradient import PolicyGradient
@@ -39,12 +37,9 @@ from gabctl.train.recipe import Recipe, Tables
 from gabctl.train.recipe.grpo_table import GrpoSettings
 from gabctl.train.step import Trainer
 
-log = logging.getLogger(__name__)
-
 _FEWEST_STEPS, _MOST_STEPS = 60, 500
 _EVALUATIONS = 4
 _LONGEST_ROW = 2048
-_WATCHED_GROUPS, _NEARLY_ALL = 80, 0.95
 
 
 class Grpo(Method):
@@ -64,7 +59,7 @@ class Grpo(Method):
         if settings.reward and not function:
             raise InputError(f"only the command line may name code to run. Pass --reward, as {settings.reward} was.")
         self._entries, self._train, self._val = list[Entry](), list[Prompted](), list[Prompted]()
-        self._recent: deque[list[Sample]] | None = deque(maxlen=_WATCHED_GROUPS)  # None once the user is warned
+        self._reporter = sources.run and Reporter(sources.run.samples, best_reward=None if function else 1.0)
         files, base = named_files(recipe.data), sources.base
         if not files and (recipe.data.path or recipe.data.mix or not sources.dry):
             raise InputError("grpo reads questions from files, not shards. Name them, as in --data questions.jsonl.")
@@ -74,15 +69,11 @@ class Grpo(Method):
     def _open(self, recipe: Recipe, files: Sequence[str], function: str | None) -> None:
         base, notes, settings = self._sources.base, self._sources.notes, self._settings
         if not (base and base.vocabulary):
-            raise InputError(
-                f"{recipe.train.start} has no vocabulary, so it cannot be asked. Start from another model."
-            )
+            raise InputError(f"{recipe.train.start} has no vocabulary. Give it one with `gabctl convert --vocab`.")
         require_chat(base.vocabulary, recipe.train.start, "Start from a chat model.")
         self._vocabulary = base.vocabulary
         reading = replace(reading_of(recipe.data, chat=True), training=True)
-        self._entries = entries = list(
-            open_questions(files, reading) if function else answered_questions(files, reading)
-        )
+        self._entries = entries = list((open_questions if function else answered_questions)(files, reading))
         self._reward: Reward
         if function:
             self._reward = reward = UserReward(function)
@@ -93,8 +84,8 @@ class Grpo(Method):
             check_expected(rule, expected, ", ".join(files))
             self._reward, self._settings = matching(rule), changed(settings, match=rule)
             notes.append((logging.INFO, f"A reply is rewarded if it is right by --match {rule}."))
-        fraction = recipe.data.val_fraction
-        self._held = held_out(entries, None if fraction == "auto" else fraction)
+        fraction = None if recipe.data.val_fraction == "auto" else recipe.data.val_fraction
+        self._held = held_out_prompts([entry.wording for entry in entries], fraction)
         self.data = Data(with_absolute_files(recipe.data, files), (fingerprint(entries, self._held),))
 
     def _noted(self, reward: UserReward) -> str:
@@ -117,7 +108,7 @@ class Grpo(Method):
             epochs=0.0,
             context_schedule=((0.0, longest),),
             tokens_per_step=settings.questions_per_step * settings.group_size * longest,  # at most
-            eval_every=train.eval_every or min(math.ceil(steps / _EVALUATIONS), 50),
+            eval_every=train.eval_every or min(math.ceil(steps / _EVALUATIONS), _MOST_STEPS),
         )
         return changed(recipe, train=train, grpo=settings)
 
@@ -126,7 +117,7 @@ class Grpo(Method):
         notes, context = self._sources.notes, config.context
         questions = prompted(self._entries, self._vocabulary, context, self._settings, notes)
         for question in questions:
-            (self._val if question.entry.number in self._held else self._train).append(question)
+            (self._val if self._held[question.entry.number - 1] else self._train).append(question)
         if not self._train:
             raise InputError(f"no question leaves room for a reply in the context of {context:,} tokens. Shorten them.")
         notes.append((logging.INFO, f"{len(self._train):,} questions are trained on, and {len(self._val):,} held out."))
@@ -160,59 +151,25 @@ class Grpo(Method):
             Group(question.ids.tolist(), [one.ids for one in group], advantages([one.reward for one in group]))
             for question, group in zip(questions, groups, strict=True)
         ]
-        self._keep_samples(turn.step, questions, groups)
-        self._watch(groups, last=turn.step == train.steps)
-        samples = [sample for group in groups for sample in group]
-        tokens = sum(len(sample.ids) for sample in samples)
-        metrics = _figures(samples) | {"no_signal": sum(map(_is_even, groups)) / len(groups)}
+        if self._reporter:
+            self._reporter.keep(turn.step, questions, groups)
+            self._reporter.watch(groups, last=turn.step == train.steps)
+        tokens = sum(len(sample.ids) for group in groups for sample in group)
+        metrics = figures(groups) | {"no_signal": sum(map(has_no_signal, groups)) / len(groups)}
         return Lesson(micro_batches(judged, min(train.micro_tokens, _LONGEST_ROW)), end, tokens, metrics, tokens)
 
     def evaluate(self, trainer: Trainer, step: int, context: int, stop: Stop) -> Evaluation | None:
         if not self._val:
             return Evaluation(None, {})
         greedy = replace(_drawing(self._settings, 0), temperature=0)
-        if (groups := self._sampling.groups(trainer, self._val, 1, greedy, stop)) is None:
+        most = max(trainer.recipe.train.eval_tokens // greedy.max_tokens, 1)
+        questions = [self._val[index] for index in evenly_spaced(len(self._val), most)]
+        if (groups := self._sampling.groups(trainer, questions, 1, greedy, stop)) is None:
             return None
-        samples = [sample for (sample,) in groups]
-        metrics = {f"val_{name}": value for name, value in _figures(samples).items()}
+        metrics = {f"val_{name}": value for name, value in figures(groups).items()}
         if self._settings.match:
             metrics["val_accuracy"] = metrics["val_reward"]
-        return Evaluation(Ratio(-np.array([sample.reward for sample in samples]), np.ones(len(samples))), metrics)
-
-    def _keep_samples(self, step: int, questions: list[Prompted], groups: list[list[Sample]]) -> None:
-        """One group of each step, with unequal rewards if any has them. Steps that are taken again replace theirs."""
-        if not (run := self._sources.run):
-            return
-        question, group = min(zip(questions, groups, strict=True), key=lambda pair: _is_even(pair[1]))
-        asked = {"step": step, "question": question.entry.text}
-        asked |= {"expected": expected.content} if (expected := question.entry.expected) else {}
-        lines = [
-            asked | ({"thinking": trace} if trace else {}) | {"reply": text, "reward": reward, "cut_off": cut_off}
-            for _, text, trace, cut_off, reward in group
-        ]
-        with run.samples.open("ab") as file:
-            file.truncate(MetricsLog(run.samples).end_before(step))
-            file.write(msgspec.json.Encoder().encode_lines(lines))
-
-    def _watch(self, groups: list[list[Sample]], *, last: bool) -> None:
-        """Say, once, why nearly nothing is being learnt."""
-        if (recent := self._recent) is None or not self._sources.run:
-            return
-        recent += groups
-        even = sum(map(_is_even, recent))
-        if even < _NEARLY_ALL * len(recent) or not (last or len(recent) == recent.maxlen):
-            return
-        self._recent, figures = None, _figures([sample for group in recent for sample in group])
-        if figures["cut_off"] > 0.5:
-            advice = "Most replies are cut off: raise grpo.max_tokens"
-        elif self._settings.match and figures["reward"] > 0.5:
-            advice = "The model has learnt most of these questions: stop here, or add harder ones"
-        else:
-            advice = "Fine-tune on some right replies first, add easier questions, or reward partly right replies"
-        log.warning(
-            f"{even:,} of the last {len(recent):,} groups had equal rewards, {figures['reward']:.3g} on average,"
-            f" so they taught nothing. {advice}. The replies are in {self._sources.run.samples}."
-        )
+        return Evaluation(Ratio(-np.array([sample.reward for (sample,) in groups]), np.ones(len(groups))), metrics)
 
 
 def _drawing(settings: GrpoSettings, seed: int) -> Settings:
@@ -220,12 +177,3 @@ def _drawing(settings: GrpoSettings, seed: int) -> Settings:
     return Settings(
         temperature=settings.temperature, top_k=0, top_p=1, max_tokens=settings.max_tokens, seed=seed, speculate=False
     )
-
-
-def _is_even(group: list[Sample]) -> bool:
-    return len({sample.reward for sample in group}) == 1
-
-
-def _figures(samples: Sequence[Sample]) -> dict[str, float]:
-    means = np.mean([(sample.reward, len(sample.ids), sample.cut_off) for sample in samples], axis=0)
-    return dict(zip(("reward", "reply_tokens", "cut_off"), means.tolist(), strict=True))
