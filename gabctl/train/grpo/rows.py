@@ -74,9 +74,9 @@ def _rows(groups: Sequence[Group], longest: int) -> Iterator[list[_Token]]:
 
 def micro_batches(groups: Sequence[Group], longest: int) -> list[Rollouts]:
     """Each is a row. A GPU compiles the step again for each length, so there it is padded to a power of two."""
-    batches = []
-    for row in _rows(groups, longest):
-        if ops.current_device() == "gpu":
+    batches, padded = [], ops.current_device() == "gpu"
+    for row in _rows(groups, 1 << longest.bit_length() - 1 if padded else longest):
+        if padded:
             length = max(1 << (len(row) - 1).bit_length(), _SHORTEST_GPU_ROW)
             row = row + [_Token(0, real=False)] * (length - len(row))
         batches.append(Rollouts(*(mx.array([column]) for column in zip(*row, strict=True))))

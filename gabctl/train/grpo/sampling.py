@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from gabctl import ops
 from gabctl.errors import InputError
 from gabctl.infer.engine import Engine
 from gabctl.infer.reply import Reply
@@ -39,7 +40,9 @@ class Sampling:
     def __init__(self, vocabulary: Vocabulary, config: ModelConfig, longest: int, reward: Reward) -> None:
         """No question has more than `longest` tokens with its reply."""
         self._vocabulary, self._context, self._reward = vocabulary, config.context, reward
-        each = 4 * config.layers * config.kv_heads * config.head_dim * longest
+        # A GPU rounds a cache's length up, and holds it twice while replies join or leave.
+        positions = 2 * (longest + -longest % 256) if ops.current_device() == "gpu" else longest
+        each = 4 * config.layers * config.kv_heads * config.head_dim * positions
         self._slots = min(max(_CACHE_BYTES // each, 1), _MOST_SLOTS)
         self.cache_bytes = self._slots * each
 
