@@ -26,7 +26,7 @@ from gabctl.train.recipe import Recipe, Tables, defaults
 from gabctl.train.reference import Reference
 from gabctl.train.step import Trainer
 
-_ENOUGH_STEPS, _MOST_PASSES = 60, 3
+_ENOUGH_STEPS, _MOST_PASSES = 40, 3
 _LR_SHARE = 0.1  # of fine-tuning's
 
 

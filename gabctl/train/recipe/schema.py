@@ -164,7 +164,7 @@ class DpoSettings(Table, frozen=True):
     beta: Annotated[Positive, about("a margin is this times a log-probability ratio; lower strays further")] = 0.1
     sft_weight: Annotated[
         NotNegative, about("weight of the chosen replies' cross-entropy, which keeps them likely")
-    ] = 0.0
+    ] = 1.0
 
 
 class Recipe(Table, frozen=True):
