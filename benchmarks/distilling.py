@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks.harness import CACHE, GABCTL, run_command
 
 FOLDER = CACHE / "distilling"
-_SHAPES = {"teacher": (128, 4, 700), "student": (64, 2, 300)}  # hidden size, blocks and steps
+_SHAPES = {"teacher": (128, 4, 700), "student": (64, 2, 200)}  # hidden size, blocks and steps
 _TEST, _STUDENTS = 0.05, 0.15  # shares of the text: its end, which no model trains on, and its start
 
 

@@ -107,7 +107,7 @@ class Run:
         if self.setting("data", "files"):
             if key := self.identity().shards:
                 return {self.shards(key): 1.0}
-            raise InputError(f"{self.folder} was trained without shards. Give the data on the command line.")
+            raise InputError(f"{self.folder} was trained on pairs or questions, which leave no shards.")
         match self.setting("data", "mix"), self.setting("data", "path"):
             case dict(mix), _ if mix:
                 return {Path(path): share / sum(mix.values()) for path, share in mix.items()}

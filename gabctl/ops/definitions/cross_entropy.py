@@ -8,7 +8,7 @@ from gabctl.ops.backend import current_device, kernels_run, operation
 from gabctl.ops.definitions.linear import compute_dtype, project
 from gabctl.ops.weights import Precision, Weight
 
-_TAUGHT_TOKENS = 1024  # whose teacher's logits exist at a time
+_TAUGHT_TOKENS = 256  # whose teacher's logits exist at a time
 
 
 class Teacher(NamedTuple):
