@@ -102,12 +102,15 @@ class Run:
             raise InputError(f"{self.recipe_file} is not valid TOML ({error}). Undo the last edit to it.") from None
         return values.get(key) if isinstance(values, dict) else None
 
+    def has_shards(self) -> bool:
+        return not self.setting("data", "files") or bool(self.identity().shards)
+
     def data(self) -> dict[Path, float]:
         """The shard folders that the run is trained on, with their shares of the tokens."""
-        if self.setting("data", "files"):
-            if key := self.identity().shards:
-                return {self.shards(key): 1.0}
+        if not self.has_shards():
             raise InputError(f"{self.folder} was trained on pairs or questions, which leave no shards.")
+        if self.setting("data", "files"):
+            return {self.shards(self.identity().shards): 1.0}
         match self.setting("data", "mix"), self.setting("data", "path"):
             case dict(mix), _ if mix:
                 return {Path(path): share / sum(mix.values()) for path, share in mix.items()}

@@ -82,9 +82,7 @@ class RunWriter(Run):
 
     def _tidy(self, created: list[Path]) -> None:
         """Remove the shards that were made for a refused or replaced job, and the folders of a run that never began."""
-        in_use = []
-        if self.identity_file.exists() and (self.identity().shards or not self.setting("data", "files")):
-            in_use = [path.resolve() for path in self.data()]
+        in_use = [path.resolve() for path in self.data()] if self.identity_file.exists() and self.has_shards() else []
         for path in self.folder.iterdir():
             if re.fullmatch(r"shards-[0-9a-f]{16}", path.name) and path.resolve() not in in_use:
                 shutil.rmtree(path)

@@ -42,7 +42,7 @@ def held_out_by_run(model: Path) -> HeldOut:
 
 def seen_in_training(model: Path, questions: Sequence[str]) -> list[bool] | None:
     """For each question, whether the model's run trained on it. None if that cannot be told."""
-    if (run := Run.of(model)) is None:
+    if (run := Run.of(model)) is None or not run.has_shards():
         return None
     try:
         found = [seen_questions(shards, questions) for shards in _unchanged_shards(run)]

@@ -30,7 +30,7 @@ class Distillation(NextToken):
 
     def taught(self, batch: Batch) -> TaughtBatch:
         states = self._teacher.hidden(batch)
-        mx.eval(states)  # so that a GPU lets go of the teacher's activations before the student's build up
+        mx.async_eval(states)  # so that a GPU lets go of the teacher's activations before the student's build up
         return TaughtBatch(*batch, states)
 
     def loss(
