@@ -10,37 +10,42 @@ import random
 import shutil
 import sys
 import tempfile
+from collections.abc import Iterable
 from functools import partial
-from itertools import combinations
+from itertools import combinations, islice
 from pathlib import Path
 
 from benchmarks import peers
 from benchmarks.harness import CACHE, GABCTL, Contender, Figure, Finished, Measure, Row, run_command, warmed
 from benchmarks.open_models import SMOLLM2_135M
+from gabctl.demo.corpus import unseen_questions
 lazy from benchmarks import trl_grpo
 lazy from gabctl.train.job import Request
 lazy from gabctl.train.recipe.grpo_table import GrpoSettings
 lazy from gabctl.train.session import Sitting, open_session
 
 FOLDER = CACHE / "rewards"
-_TRAIN, _TEST = 250, 300
-_TIMED_STEPS = 8
+_TIMED_STEPS = 6
+
+
+def _written(name: str, records: Iterable[tuple[str, str]]) -> Path:
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    lines = (json.dumps({"question": question, "answer": answer}) + "\n" for question, answer in records)
+    (path := FOLDER / f"{name}.jsonl").write_text("".join(lines))
+    return path
 
 
 def _largest() -> tuple[Path, Path]:
     """The training and test questions. No three numbers come twice."""
-    chance, files = random.Random(0), (FOLDER / "largest.jsonl", FOLDER / "largest-test.jsonl")
-    triples = [
-        chance.sample(triple, 3) for triple in chance.sample(list(combinations(range(10, 100), 3)), _TRAIN + _TEST)
-    ]
-    lines = [
-        json.dumps({"question": "Give only the largest number: {}, {}, {}".format(*triple), "answer": str(max(triple))})
-        for triple in triples
-    ]
-    FOLDER.mkdir(parents=True, exist_ok=True)
-    for file, own in zip(files, (lines[:_TRAIN], lines[_TRAIN:]), strict=True):
-        file.write_text("\n".join(own) + "\n")
-    return files
+    chance = random.Random(0)
+    triples = [chance.sample(triple, 3) for triple in chance.sample(list(combinations(range(10, 100), 3)), 550)]
+    asked = [("Give only the largest number: {}, {}, {}".format(*triple), str(max(triple))) for triple in triples]
+    return _written("largest", asked[:250]), _written("largest-test", asked[250:])
+
+
+def _unseen_by_demo() -> list[Path]:
+    asked = [(one.question, one.answer) for one in islice(unseen_questions(random.Random(1)), 1000)]
+    return [_written("stories", asked[0::2]), _written("sums", asked[1::2])]
 
 
 def _in_gabctl() -> Measure:
@@ -92,17 +97,17 @@ def main(arguments: list[str]) -> None:
     def gabctl(*words: object) -> Finished:
         return run_command(*GABCTL, *words, "--json", "--device", options.device)
 
-    model, (train, test), rule = options.model, _largest(), "number"
+    model, (train, *tests), judging = options.model, _largest(), "--match=number"
     if demo := options.demo:
-        model, train, test, rule = FOLDER / "brief", demo / "chats.jsonl", demo / "questions.jsonl", "exact"
+        model, train, tests, judging = FOLDER / "brief", demo / "chats.jsonl", _unseen_by_demo(), "--think"
         start = "--from", demo / "runs/base", "--data", demo / "data/chat", "--set=train.steps=65"
         gabctl("finetune", demo / "chat.toml", *start, "-o", model, "--restart-if-changed")
 
     def report(label: str, model: object) -> None:
-        result = json.loads(gabctl("eval", "--answers", test, "--match", rule, "-m", model).stdout)
-        print(
-            f"{label}: {result['exact_match']:.1%} right. Misses:", *(m["answer"] for m in result["misses"]), flush=True
-        )
+        for test in tests:
+            result = json.loads(gabctl("eval", "--answers", test, judging, "-m", model).stdout)
+            misses = [miss["answer"] for miss in result["misses"]]
+            print(f"{label}, {test.stem}: {result['exact_match']:.1%} right. Some misses: {misses}", flush=True)
 
     report("before", model)
     for seed in options.seeds:
