@@ -21,7 +21,6 @@ _LEAST_GAIN = 1.15  # the estimates are rough
 _YOUNG_STEPS, _YOUNG_ROWS = 600, (4, 12)
 _DENSE_ROW, _MIXTURE_ROW = 0.2, 0.4  # what a further row costs until that is measured, in steps of one row
 _FORGET_AFTER = 2000  # steps, since costs move with the length of the text and the machine's load
-_UNCOMPILED = 2  # on a GPU, the plain steps that one with drafts costs, besides one for each sequence
 
 
 class Guess(NamedTuple):
@@ -112,7 +111,7 @@ class Planner:
     def _cost(self, rows: int, sequences: int) -> float:
         """In plain steps."""
         if not self._timed:
-            return _UNCOMPILED + sequences
+            return 1 + sequences  # it cannot be queued ahead, and every sequence is padded to the longest draft
         unrecorded = rows not in self._used and self._steps < _YOUNG_STEPS
         return self._estimate(rows) / self._estimate(sequences) + unrecorded
 

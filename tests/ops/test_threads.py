@@ -5,6 +5,9 @@ import numpy as np
 import pytest
 
 from gabctl import ops, threads
+from gabctl.ops.cpu.matmul.projection import Operand, Projection
+from gabctl.ops.cpu.matmul.rows import finish
+from gabctl.ops.cpu.runtime.program import program
 from tests.conftest import FIXTURES, spawn
 
 
@@ -15,6 +18,22 @@ def test_kernels_may_be_called_from_several_threads_at_once():
 
     with ops.use_definitions(False), ThreadPoolExecutor(4) as callers:
         assert all(callers.map(multiply, range(8)))
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_long_program_keeps_its_order_while_it_grows_and_after_an_error(count):
+    """The threads start on it while it is queued, so its table and their scratch memory must not move under them."""
+    x, one = np.ones((40, 256), np.float32), np.eye(256, dtype=np.float32)
+    threads.use(count)
+    try:
+        with pytest.raises(ZeroDivisionError), program():
+            for step in range(200):
+                finish(x, bias=one[step])
+                x = Projection(Operand(x, "f32"), one).take() if step % 50 == 49 else x
+            raise ZeroDivisionError
+    finally:
+        threads.use(None)
+    assert (x == 1 + (np.arange(256) < 200)).all()
 
 
 def test_a_model_runs_without_openmp_or_a_c_compiler():

@@ -2,14 +2,17 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
 
-from gabctl.jit import compiled
-from gabctl.ops.cpu.simd.pointers import pointer
+from gabctl.jit import compiled, inlined
+from gabctl.ops.cpu.runtime.kernel import Kernel, Task
+from gabctl.ops.cpu.runtime.program import program
+from gabctl.ops.cpu.simd.pointers import F32, I32, pointer
 from gabctl.ops.cpu.simd.processor import LANES
-from gabctl.ops.cpu.simd.vector import exp, lane_max, load, maximum, store, within
+from gabctl.ops.cpu.simd.vector import exp, lane_max, load, maximum, splat, store, within
 from gabctl.ops.definitions.sampling import GREEDY_BELOW, Draw
 from gabctl.ops.weights import view
 
@@ -19,89 +22,97 @@ _FEW = 32  # a pass that packs costs as much as several that count, so it waits 
 
 
 def sample(logits: mx.array, size: int, draws: Sequence[Draw]) -> mx.array:
-    rows = view(logits)
-    return mx.array([_choose(np.ascontiguousarray(rows[row, :size]), draw) for row, draw in enumerate(draws)], mx.int32)
+    rows, chosen = view(logits), np.empty(len(draws), np.int32)
+    with program():
+        for row, draw in enumerate(draws):
+            x = np.ascontiguousarray(rows[row, :size])
+            if draw.repeated is not None:
+                x = x.copy()
+                seen = x[draw.repeated]
+                x[draw.repeated] = np.where(seen > 0, seen / draw.penalty, seen * draw.penalty)
+            if draw.temperature >= GREEDY_BELOW:
+                _pick(1, x=x, shifts=draw.shifts, size=size, draw=draw, out=chosen[row:], scratch=8 * size, wait=False)
+                continue
+            x = x if draw.shifts is None else x + draw.shifts
+            likeliest = x.argmax()
+            chosen[row] = likeliest if math.isfinite(x[likeliest]) else -1
+    return mx.array(chosen)
 
 
-def _choose(x: np.ndarray, draw: Draw) -> int:
-    if draw.repeated is not None:
-        x = x.copy()
-        seen = x[draw.repeated]
-        x[draw.repeated] = np.where(seen > 0, seen / draw.penalty, seen * draw.penalty)
-    if draw.shifts is not None:
-        x = x + draw.shifts
-    if draw.temperature >= GREEDY_BELOW:
-        return _pick(x, *draw[:5])
-    likeliest = int(x.argmax())
-    return likeliest if math.isfinite(x[likeliest]) else -1
+class _Cuts(NamedTuple):
+    """The numbers of a `Draw`."""
+
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    uniform: float
 
 
-@compiled
-def _weigh(x: np.ndarray, temperature: float) -> np.ndarray:
+@inlined
+def _weigh(x: F32, shifts: F32, size: int, temperature: float, out: F32) -> None:
     """Each token's probability over the likeliest one's."""
-    size, weights = len(x), np.empty(len(x), np.float32)
-    source, target = pointer(np.int64(x.ctypes.data), np.float32), pointer(np.int64(weights.ctypes.data), np.float32)
-    whole = size // LANES * LANES
-    peaks = within(load(source, whole, size), whole, 0, size, -np.inf)
-    for i in range(0, whole, LANES):
-        peaks = maximum(peaks, load(source, i))
+    peaks = splat(-np.inf)
+    for i in range(0, size, LANES):
+        value = load(x, i, size) + load(shifts, i, size) if shifts else load(x, i, size)
+        store(value, out, i, size)
+        peaks = maximum(peaks, within(value, i, 0, size, -np.inf))
     highest, factor = lane_max(peaks), np.float32(1 / temperature)
-    for i in range(0, whole, LANES):
-        store(exp((load(source, i) - highest) * factor), target, i)
-    store(exp((load(source, whole, size) - highest) * factor), target, whole, size)
-    return weights
+    for i in range(0, size, LANES):
+        store(exp((load(out, i, size) - highest) * factor), out, i, size)
 
 
-@compiled(fastmath={"reassoc"})
-def _at_least(weights: np.ndarray, floor: np.float32) -> tuple[np.int32, np.float32]:
+@compiled(fastmath={"reassoc"}, _nrt=False)
+def _at_least(weights: F32, size: int, floor: np.float32) -> tuple[np.int32, np.float32]:
     """How many weights reach the floor, and their sum."""
     count, mass = np.int32(0), np.float32(0)
-    for i in range(len(weights)):
+    for i in range(size):
         inside = weights[i] >= floor
         count = np.int32(count + inside)
         mass += weights[i] * np.float32(inside)
     return count, mass
 
 
-@compiled
-def _ids_reaching(weights: np.ndarray, floor: np.float32, count: int) -> np.ndarray:
-    """The ids of the `count` weights that reach the floor. Most vectors hold none."""
-    ids, found, source = np.empty(count, np.int32), 0, pointer(np.int64(weights.ctypes.data), np.float32)
-    for start in range(0, len(weights), LANES):
-        if lane_max(load(source, start, len(weights))) >= floor:
-            for i in range(start, min(start + LANES, len(weights))):
+@inlined
+def _keep_reaching(weights: F32, size: int, floor: np.float32, ids: I32) -> None:
+    """Move the weights that reach the floor to the front, and note their ids. Most vectors hold none."""
+    found = 0
+    for start in range(0, size, LANES):
+        if lane_max(load(weights, start, size)) >= floor:
+            for i in range(start, min(start + LANES, size)):
                 if weights[i] >= floor:
-                    ids[found] = i
+                    ids[found], weights[found] = i, weights[i]
                     found += 1
-    return ids
 
 
-@compiled
-def _pick(x: np.ndarray, temperature: float, top_k: int, top_p: float, min_p: float, uniform: float) -> int:
+@Kernel
+def _pick(task: Task, x: F32, shifts: F32, size: int, draw: _Cuts, out: I32) -> None:
     """Bisect on a weight's bits for the least one that stays, packing the candidates together once they are few."""
-    weights, ids = _weigh(x, temperature), np.empty(0, np.int32)
-    whole = _at_least(weights, np.float32(0))[1]
+    weights, ids, left = pointer(task.scratch, np.float32), pointer(task.scratch, np.int32) + size, size
+    _weigh(x, shifts, size, draw.temperature, weights)
+    whole = _at_least(weights, size, np.float32(0))[1]
     if not whole >= 1:
-        return -1
-    wanted = top_p * whole if top_p < 1 else np.inf
-    low, high, floor = 0, _ABOVE_ONE if top_k < len(x) or top_p < 1 else 1, np.float32(0)
+        out[0] = -1
+        return
+    wanted = draw.top_p * whole if draw.top_p < 1 else np.inf
+    low, high, floor = 0, _ABOVE_ONE if draw.top_k < size or draw.top_p < 1 else 1, np.float32(0)
     while high - low > 1:
         middle = (low + high) // 2
         trial = np.int32(middle).view(np.float32)
-        count, mass = _at_least(weights, trial)
-        if count < top_k and mass < wanted:
+        count, mass = _at_least(weights, left, trial)
+        if count < draw.top_k and mass < wanted:
             high = middle
             continue
         low, floor = middle, trial
-        if not len(ids) and count < len(x) // _FEW:
-            ids = _ids_reaching(weights, floor, count)
-            weights = weights[ids]
-    floor = max(floor, np.float32(max(min_p, _LEAST)))
+        if left == size and count < size // _FEW:
+            _keep_reaching(weights, size, floor, ids)
+            left = count
+    floor = max(floor, np.float32(max(draw.min_p, _LEAST)))
     total = running = 0.0
-    for i in range(len(weights)):
+    for i in range(left):
         total += weights[i] * (weights[i] >= floor)
-    for i in range(len(weights)):
+    for i in range(left):
         running += weights[i] * (weights[i] >= floor)
-        if running > uniform * total:
+        if running > draw.uniform * total:
             break
-    return ids[i] if len(ids) else i
+    out[0] = ids[i] if left < size else i

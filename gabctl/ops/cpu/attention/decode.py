@@ -5,11 +5,12 @@ several streams than to one, so the part's four quarters are read side by side, 
 A float32 cache is the reference, and sums its positions in one part and in order.
 """
 
-from functools import cache
+from functools import cache, reduce
 from itertools import batched, product
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
 from numba.core import cgutils
 
 from gabctl.jit import inlined
@@ -17,10 +18,10 @@ from gabctl.ops.cpu.attention.kv_cache import KVLayout, keys_and_values, room
 from gabctl.ops.cpu.attention.products import padded
 from gabctl.ops.cpu.runtime.buffers import empty
 from gabctl.ops.cpu.runtime.kernel import Kernel, Task, ceil_div, row_tasks, share
-from gabctl.ops.cpu.simd.codegen import FLOATS, INT64, Code, primitive
+from gabctl.ops.cpu.simd.codegen import FLOAT, FLOATS, INT64, INTS, Code, primitive
 from gabctl.ops.cpu.simd.pointers import F32, F32Array, address, array_at, item_size, pointer, prefetch, window
 from gabctl.ops.cpu.simd.processor import LANES, LINE, REGISTERS
-from gabctl.ops.cpu.simd.vector import emit_load, exp, fma, lane_max, lane_sum, load, maximum, splat, store, within
+from gabctl.ops.cpu.simd.vector import exp, fma, lane_max, lane_sum, load, maximum, splat, store, within
 
 _HEADS = REGISTERS // 5  # that work together, with four sums each
 _BLOCK = 8  # quads: their values stay in the first-level cache until every head has used them
@@ -36,11 +37,54 @@ def _quad(code: Code, rows: Any, quarter: Any, quad: Any) -> list[Any]:
     return [code.at(rows.data, code.mul(number, rows.stride)) for number in numbers]
 
 
-def _read(code: Code, row: Any, channel: int, size: int, fetch: bool) -> Any:
-    item = code.kinds[0].dtype.bitwidth // 8
-    if fetch and channel * item % LINE == 0:
-        code.prefetch(code.at(row, channel + _LEAD // item), 3)
-    return emit_load(code, row, INT64(channel), INT64(size))
+def _step(code: Code) -> int:
+    """The channels in one load. Widening bf16 is cheapest if it parts the even channels from the odd ones."""
+    return LANES * 32 // code.kinds[0].dtype.bitwidth
+
+
+def _places(code: Code, size: int) -> range:
+    """Where each vector of a head starts, once it is in the order of `_read`."""
+    return range(0, ceil_div(size, _step(code)) * _step(code), LANES)
+
+
+def _read(code: Code, row: Any, place: int, size: int, fetch: bool) -> Any:
+    item, channel = code.kinds[0].dtype.bitwidth // 8, place - place % _step(code)
+    if fetch and place * item % LINE == 0:
+        code.prefetch(code.at(row, place + _LEAD // item), 3)
+    words = code.get_some(code.at(row, channel), INTS, INT64((size - channel) * item // 4))
+    if item == 2:
+        words = code.shl(words, INTS(16)) if place == channel else code.and_(words, INTS(0xFFFF0000))
+    return code.bitcast(words, FLOATS)
+
+
+@primitive()
+def _reorder(code: Code, _cache: Any, _size: Any, _back: Any, source: Any, out: Any) -> None:
+    """Copy a head into the order of `_read`, with zeros to fill its last load, or back."""
+    (size, back), step = (kind.literal_value for kind in code.kinds[1:3]), _step(code)
+    order = sorted(range(step), key=lambda channel: channel % (step // LANES))
+    for first in range(0, size, step):
+        values = code.get_some(
+            code.at(source, first), ir.VectorType(FLOAT, step), INT64(step if back else size - first)
+        )
+        code.put(code.at(out, first), code.shuffle(values, values, [*map(order.index, range(step))] if back else order))
+
+
+def _four_sums(code: Code, vectors: list[Any]) -> Any:
+    """The sum of each vector. Shuffles within 128 bits are the cheapest, but float32 adds distant lanes first."""
+    sums = code.concatenate(vectors)
+    if _step(code) > LANES:
+        while len(vectors) > 1:
+            sides = [
+                [start + lane for start in range(0, LANES, 4) for lane in (i, i + 2, i + LANES, i + LANES + 2)]
+                for i in (0, 1)
+            ]
+            pairs = batched(vectors, 2, strict=True)
+            vectors = [code.fadd(*(code.opaque(code.shuffle(*pair, lanes)) for lanes in sides)) for pair in pairs]
+        return reduce(code.fadd, (code.shuffle(*vectors * 2, [*range(i, i + 4)]) for i in range(0, LANES, 4)))
+    while half := sums.type.count // 8:
+        halves = ([lane for lane in range(8 * half) if lane & half == side] for side in (0, half))
+        sums = code.fadd(*(code.shuffle(sums, sums, lanes) for lanes in halves))
+    return sums
 
 
 @primitive()
@@ -50,18 +94,15 @@ def _score(code: Code, keys: Any, _size: Any, _group: Any, quarter: Any, quad: A
     rows = _quad(code, keys, quarter, quad)
     for heads in batched(range(group), _HEADS, strict=False):
         dots = {head: [FLOATS(0.0)] * 4 for head in heads}
-        for channel, (index, row) in product(range(0, size, LANES), enumerate(rows)):
-            key = _read(code, row, channel, size, fetch=0 in heads)
-            for head in heads:
-                query = code.get_some(code.at(queries, head * size + channel), FLOATS, INT64(size - channel))
-                dots[head][index] = code.opaque(fma(code, key, query, dots[head][index]))
+        for place in _places(code, size):
+            own = {head: code.get(code.at(queries, head * padded(size) + place), FLOATS) for head in heads}
+            for index, row in enumerate(rows):
+                key = _read(code, row, place, size, fetch=0 in heads)
+                for head in heads:
+                    dots[head][index] = code.opaque(fma(code, key, own[head], dots[head][index]))
         for head in heads:
-            sums = code.concatenate(dots[head])
-            while half := sums.type.count // 8:
-                halves = ([lane for lane in range(8 * half) if lane & half == side] for side in (0, half))
-                sums = code.fadd(*(code.shuffle(sums, sums, lanes) for lanes in halves))
             start = code.add(code.mul(scores.stride, INT64(head)), code.mul(quad, INT64(4)))
-            code.put(code.at(scores.data, start), sums)
+            code.put(code.at(scores.data, start), _four_sums(code, dots[head]))
 
 
 @primitive()
@@ -71,7 +112,7 @@ def _mix(
     """Add the weighted values of a range of quads to each head's row of `out`."""
     size, group = (kind.literal_value for kind in code.kinds[1:3])
     head_batches = batched(range(group), _HEADS, strict=False)
-    for heads, channels in product(head_batches, batched(range(0, size, LANES), 4, strict=False)):
+    for heads, channels in product(head_batches, batched(_places(code, size), 4, strict=False)):
         places = {
             (head, channel): code.at(out.data, code.add(code.mul(out.stride, INT64(head)), INT64(channel)))
             for head, channel in product(heads, channels)
@@ -120,20 +161,25 @@ def _attend_part(size: int, group: int) -> Kernel:
         length = keys.rows * (part + 1) // parts - top
         keys, values = window(keys, top, length, 0, size), window(values, top, length, 0, size)
         quads, quarter = ceil_div(length, 4), length // 4 if parts > 1 else 0
-        scores = array_at(pointer(task.scratch, np.float32), group, padded(length) + LANES)
+        own = array_at(pointer(task.scratch, np.float32), group, wide)
+        scores = array_at(own[group], group, padded(length) + LANES)
         out = array_at(partial[(span * kv.heads + kv_head) * group * parts + part], group, size, parts * partial.stride)
         if length <= _SHORT:
             for offset in range(0, length * size * item_size(keys), LINE):
                 prefetch(address(keys.data) + offset, 2)
                 prefetch(address(values.data) + offset, 2)
+        for head in range(group):
+            _reorder(keys, size, False, queries[span] + (kv_head * group + head) * size, own[head])
         for quad in range(quads):
-            _score(keys, size, group, quarter, quad, queries[span] + kv_head * group * size, scores)
+            _score(keys, size, group, quarter, quad, own.data, scores)
         for head in range(group):
             out[head][wide], out[head][wide + 1] = _exponentiate(scores[head], length)
-            for i in range(0, size, LANES):
+            for i in range(0, wide, LANES):
                 store(0, out[head], i)
         for quad in range(0, quads, _BLOCK):
             _mix(values, size, group, quarter, quad, min(quad + _BLOCK, quads), scores, out)
+        for head in range(group):
+            _reorder(keys, size, True, out[head], out[head])
 
     return Kernel(attend_part)
 
@@ -160,7 +206,7 @@ def attend_once(queries: np.ndarray, kv: KVLayout, out: np.ndarray) -> None:
     size, parts = kv.head_dim, 1 if kv.element.dtype == np.float32 else 2
     heads = queries.shape[1] // size
     group, partial = heads // kv.heads, empty(len(queries) * heads * parts, padded(size) + 2)
-    scratch = 4 * group * (padded(room(kv.spans)) + LANES)
+    scratch = 4 * group * (padded(size) + padded(room(kv.spans)) + LANES)
     kernel = _attend_part(size, group)
     kernel(len(queries) * kv.heads * parts, queries=queries, kv=kv, parts=parts, partial=partial, scratch=scratch)
     _join_parts(row_tasks(out), partial=partial, parts=parts, size=size, out=out)

@@ -34,7 +34,7 @@ class _Recording:
         own_ids = mx.array(np.array(ids, np.int32))
         self.ids, self.spans = np.asarray(own_ids), spans
         self.room = room(spans)  # the RoPE table and the scratch memory reach this far
-        self.recorder = Recorder({self.ids.ctypes.data})
+        self.recorder = Recorder({self.ids.ctypes.data: own_ids})
         token = recorder.set(self.recorder)
         try:
             with program() as self.program:

@@ -13,6 +13,7 @@ from numba.core import cgutils
 from gabctl import jit, threads
 from gabctl.ops.cpu.matmul.loads import emit_read, read
 from gabctl.ops.cpu.matmul.matrix import Matrix, MatrixTable, source_at
+from gabctl.ops.cpu.runtime.autodiff import decoding
 from gabctl.ops.cpu.runtime.kernel import Kernel, Task, ceil_div
 from gabctl.ops.cpu.simd.codegen import FLOATS, INT64, Code, primitive
 from gabctl.ops.cpu.simd.pointers import F32, I64, F32Array, prefetch, window
@@ -21,24 +22,24 @@ from gabctl.ops.cpu.simd.vector import fma, lane_sum, load, splat, store
 from gabctl.ops.weights import BITS, GROUP
 
 _LEAD = 1024  # bytes by which fetching runs ahead in each stream; the hardware's own stops at every page
-_ALONE, _SHARED = 4, REGISTERS // 8  # outputs that are computed together, for a single row and for more
+_ALONE = 4  # outputs that are computed together for a single row
 
 
 @primitive()
 def _dots(
-    code: Code, _kind: Any, _count: Any, _streams: Any, source: Any, first: Any, apart: Any, x: Any, top: Any, out: Any,
-    addend: Any,
+    code: Code, _kind: Any, _chains: Any, _count: Any, _streams: Any, source: Any, first: Any, apart: Any, x: Any,
+    top: Any, out: Any, addend: Any,
 ) -> None:  # fmt: skip
     """`count` rows from `top` of `streams` outputs from `first`, which lie `apart`, if `out` has so many columns.
 
-    Each has two running sums, so that no addition waits.
+    Each is the total of `chains` running sums.
     """
-    kind, count, streams = (argument.literal_value for argument in code.kinds[:3])
+    kind, chains, count, streams = (argument.literal_value for argument in code.kinds[:4])
     wanted = [code.add(first, code.mul(apart, INT64(stream))) for stream in range(streams)]
     outputs = [code.smaller(output, code.sub(out.columns, INT64(1))) for output in wanted]
     group_bytes, numbers = GROUP * BITS[kind] // 8, [code.add(top, INT64(row)) for row in range(count)]
     rows = [code.at(x.data, code.mul(x.stride, number)) for number in numbers]
-    sums = [[[cgutils.alloca_once_value(code, FLOATS(0.0)) for _ in range(2)] for _ in outputs] for _ in rows]
+    sums = [[[cgutils.alloca_once_value(code, FLOATS(0.0)) for _ in range(chains)] for _ in outputs] for _ in rows]
 
     def add(which: int, k: Any, end: Any) -> None:
         weights = [emit_read(code, kind, source, output, k, end) for output in outputs]
@@ -46,7 +47,7 @@ def _dots(
             pointer = code.at(row, k)
             values = code.get(pointer, FLOATS) if end is None else code.get_some(pointer, FLOATS, code.sub(end, k))
             for vector, pair in zip(weights, row_sums, strict=True):
-                code.store(fma(code, vector, values, code.load(pair[which])), pair[which])
+                code.store(code.opaque(fma(code, vector, values, code.load(pair[which]))), pair[which])
 
     whole = code.udiv(x.columns, INT64(GROUP))
     starts = [code.add(source.values, code.mul(output, source.row_bytes)) for output in outputs]
@@ -54,7 +55,7 @@ def _dots(
         for line, start in product(range(0, group_bytes, LINE), starts):
             code.prefetch(code.add(start, code.add(code.mul(group.index, INT64(group_bytes)), INT64(_LEAD + line))), 3)
         for step in range(GROUP // LANES):
-            add(step % 2, code.add(code.mul(group.index, INT64(GROUP)), INT64(step * LANES)), None)
+            add(step % chains, code.add(code.mul(group.index, INT64(GROUP)), INT64(step * LANES)), None)
     with cgutils.for_range_slice(code, code.mul(whole, INT64(GROUP)), x.columns, INT64(LANES)) as (k, _):
         add(0, k, x.columns)
     for number, row_sums in zip(numbers, sums, strict=True):
@@ -87,7 +88,8 @@ def busy_group(task: int, offsets: I64, groups: int, splits: int, outputs: int, 
 
 
 @cache
-def _kernel(kind: str, transposed: bool) -> Kernel:
+def _kernel(kind: str, transposed: bool, chains: int) -> Kernel:
+    tall, shared = (4, REGISTERS // 5) if chains == 1 else (3, REGISTERS // 8)  # rows and outputs in a tile
     group_bytes = GROUP * BITS[kind] // 8
 
     def gemv(
@@ -125,17 +127,18 @@ def _kernel(kind: str, transposed: bool) -> Kernel:
         if bottom - top == 1:
             apart = ceil_div(last - first, _ALONE)
             for output in range(first, first + apart):
-                _dots(kind, 1, _ALONE, source, output, apart, x, top, mine, addend)
+                _dots(kind, chains, 1, _ALONE, source, output, apart, x, top, mine, addend)
             return
-        apart = ceil_div(last - first, _SHARED)
+        apart = ceil_div(last - first, shared)
         for output in range(first, first + apart):
-            for row in range(top, bottom, 3):  # rows share the work of reading a weight and widening it
-                if row + 2 < bottom:
-                    _dots(kind, 3, _SHARED, source, output, apart, x, row, mine, addend)
-                elif row + 1 < bottom:
-                    _dots(kind, 2, _SHARED, source, output, apart, x, row, mine, addend)
-                else:
-                    _dots(kind, 1, _SHARED, source, output, apart, x, row, mine, addend)
+            for row in range(top, bottom, tall):  # rows share the work of reading a weight and widening it
+                if row + tall <= bottom:
+                    _dots(kind, chains, tall, shared, source, output, apart, x, row, mine, addend)
+                    continue
+                if row + 2 <= bottom:
+                    _dots(kind, chains, 2, shared, source, output, apart, x, row, mine, addend)
+                if (bottom - row) % 2:
+                    _dots(kind, chains, 1, shared, source, output, apart, x, bottom - 1, mine, addend)
 
     return Kernel(gemv)
 
@@ -147,5 +150,6 @@ def multiply_few(
     groups = len(offsets) - 1
     busy = min(groups, len(x))
     splits = ceil_div(threads.count(), busy) if busy <= 2 else threads.count()
-    gemv = _kernel(b.kind, b.transposed)
+    # One running sum leaves registers for a larger tile. Float32 keeps two, on which its exact results depend.
+    gemv = _kernel(b.kind, b.transposed, 1 if decoding() and b.kind != "f32" else 2)
     gemv(busy * splits, x=x, b=b, offsets=offsets, groups=groups, out=out, addend=addend, splits=splits, wait=wait)

@@ -7,8 +7,10 @@ kernels add it straight into the sum over micro-batches, which saves a second co
 import math
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from copy import copy
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakValueDictionary
 
 import mlx.core as mx
 import numpy as np
@@ -41,13 +43,16 @@ class Trace:
 class Recorder:
     """A decode step that is being recorded."""
 
-    addresses: set[int]  # of the arrays that a replay fills again
+    # The arrays that a replay fills again, by address. Holding them keeps MLX from computing in their memory.
+    arrays: dict[int, mx.array]
     id_limit: int = 2**31  # the rows of the smallest table that the ids index
     workspace: Workspace = field(default_factory=dict)
 
 
 trace: ContextVar[Trace | None] = ContextVar("trace", default=None)
 recorder: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
+# Results that no gradient can be asked through, by identity. They need no node, whose evaluation is a round trip.
+_plain = WeakValueDictionary[int, mx.array]()
 
 
 def training() -> bool:
@@ -67,7 +72,7 @@ def new_output(*shape: int) -> tuple[mx.array, np.ndarray]:
         array = mx.array(np.empty(shape, np.float32)) if math.prod(shape) <= _SMALL else mx.empty(shape)
     memory = np.asarray(array)
     if recorded := recorder.get():
-        recorded.addresses.add(memory.ctypes.data)
+        recorded.arrays[memory.ctypes.data] = copy(array)
     return array, memory
 
 
@@ -80,7 +85,7 @@ def memory_of(array: mx.array) -> np.ndarray:
             raise RuntimeError("an operation's result was changed in place. Write `h = h + x`, not `h += x`")
         return memory
     memory = np.ascontiguousarray(array)
-    if (recorded := recorder.get()) and memory.ctypes.data not in recorded.addresses:
+    if (recorded := recorder.get()) and memory.ctypes.data not in recorded.arrays:
         raise RuntimeError("a decode step may use only the results of operations: a replay would skip other arithmetic")
     return memory
 
@@ -103,6 +108,9 @@ def attach(forward: Forward, *inputs: mx.array) -> Sequence[mx.array]:
     current, recorded = trace.get(), recorder.get()
     with program(), reusing(recorded.workspace if recorded else None):
         outputs, backward = forward(*map(memory_of, inputs))
+    if current is None and all(id(array) in _plain for array in inputs):
+        _plain.update((id(array), array) for array in outputs)
+        return outputs
     pending = [backward] if current else []
     node: Any = mx.custom_function(lambda *_: tuple(outputs))
 

@@ -9,6 +9,8 @@ nothing sleeps, which a decode step of 150 stages in 3 ms needs and OpenMP's or 
 import os
 import struct
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -16,7 +18,7 @@ from llvmlite import ir
 from numba import types
 
 from gabctl import jit, threads
-from gabctl.ops.cpu.runtime.buffers import empty
+from gabctl.ops.cpu.runtime.buffers import empty, reusing
 from gabctl.ops.cpu.simd.codegen import INT32, INT64, Code, primitive
 from gabctl.ops.cpu.simd.pointers import I64, call_address, pointer
 
@@ -28,8 +30,8 @@ STAGE = HEADER + WORDS + DOUBLES
 
 # What the threads share. Counters only grow, from one program to the next, and each has its own cache line.
 _TAKEN, _DONE, _ASLEEP, _LIMIT = 0, 16, 32, 48  # tasks taken, tasks done, threads asleep, tasks offered
-# The running program: the number of its first task and its address; then the threads' scratch memory.
-_BASE, _PROGRAM, _SCRATCH, _SCRATCH_SIZE = range(_LIMIT + 1, _LIMIT + 5)
+# The running program: how many have started, the number of its first task and its address; then the scratch memory.
+_STARTS, _BASE, _PROGRAM, _SCRATCH, _SCRATCH_SIZE = range(_LIMIT + 1, _LIMIT + 6)
 _SPINS = 2000  # checks before a waiting thread starts offering its core to others
 _PATIENCE = 2000  # offers before an idle thread sleeps: about a millisecond
 
@@ -37,6 +39,13 @@ _PATIENCE = 2000  # offers before an idle thread sleeps: about a millisecond
 def argument_format(words: int, doubles: int) -> struct.Struct:
     """How a stage holds so many integers and floats, after its header."""
     return struct.Struct(f"{words}q{8 * (WORDS - words)}x{doubles}d{8 * (DOUBLES - doubles)}x")
+
+
+_STAGE_FORMAT = struct.Struct(f"{HEADER}q{8 * (WORDS + DOUBLES)}s")
+
+
+def write_stage(stages: np.ndarray, index: int, *header_and_arguments: int | bytes) -> None:
+    _STAGE_FORMAT.pack_into(stages.data, index * _STAGE_FORMAT.size, *header_and_arguments)
 
 
 @primitive(types.int64)
@@ -83,23 +92,27 @@ def _wait(shared: I64, done: int) -> None:
             _yield_core()
 
 
-@jit.compiled(no_cfunc_wrapper=True)
-def _work(state: int, thread: int, pipe: int, tasks: int) -> None:
-    """Thread 0 opens a program of `tasks` and returns when it is done. The others serve until the pipe is closed."""
+@jit.compiled(no_cfunc_wrapper=True, nogil=False)
+def _offer(state: int, pipe: int, tasks: int) -> None:
     shared = pointer(state, np.int64)
-    if thread == 0:
-        _atomic_add(shared + _LIMIT, tasks)
-        asleep = _atomic_load(shared + _ASLEEP)
-        if asleep:
-            _atomic_add(shared + _ASLEEP, -asleep)
-            _pipe("write", pipe, pointer(shared[_SCRATCH], np.int64), asleep)
-    base, stage, idle = -1, shared, 0
+    _atomic_add(shared + _LIMIT, tasks)
+    asleep = _atomic_load(shared + _ASLEEP)
+    if asleep:
+        _atomic_add(shared + _ASLEEP, -asleep)
+        _pipe("write", pipe, pointer(shared[_SCRATCH], np.int64), asleep)
+
+
+@jit.compiled(no_cfunc_wrapper=True)
+def _work(state: int, thread: int, pipe: int) -> None:
+    """Thread 0 returns when all that was offered is done. The others serve until the pipe is closed."""
+    shared = pointer(state, np.int64)
+    starts, base, stage, idle = -1, 0, shared, 0
     while True:
         ticket = _atomic_load(shared + _TAKEN)
         if ticket < _atomic_load(shared + _LIMIT):
             if _take_ticket(shared + _TAKEN, ticket):
-                if base != shared[_BASE]:
-                    base, stage = shared[_BASE], pointer(shared[_PROGRAM], np.int64)
+                if starts != shared[_STARTS]:
+                    starts, base, stage = shared[_STARTS], shared[_BASE], pointer(shared[_PROGRAM], np.int64)
                 while ticket - base >= stage[END]:
                     stage += STAGE
                 _wait(shared, base + stage[AFTER])
@@ -119,27 +132,37 @@ def _work(state: int, thread: int, pipe: int, tasks: int) -> None:
                 return
 
 
-class _Pool:
+class Pool:
     def __init__(self, size: int) -> None:
         self.size = size
         self.state = np.zeros(64, np.int64)
         self.state_address = self.state.ctypes.data
         self.scratch = empty(size, 0, np.uint8)
-        _work.compile((types.int64,) * 4)
+        _offer.compile((types.int64,) * 3)
+        _work.compile((types.int64,) * 3)
         self.sleep, self.wake = os.pipe()
         self.workers = [
-            threading.Thread(target=_work, args=(self.state_address, thread, self.sleep, 0), daemon=True)
+            threading.Thread(target=_work, args=(self.state_address, thread, self.sleep), daemon=True)
             for thread in range(1, size)
         ]
         for worker in self.workers:
             worker.start()
 
-    def run(self, stages: int, tasks: int, scratch: int) -> None:
-        if scratch > self.scratch.shape[1]:
-            self.scratch = empty(self.size, scratch, np.uint8)
+    def start(self, stages: np.ndarray, done: int, scratch: int) -> None:
+        """Turn to a program of which `done` tasks have run, with `scratch` bytes for each thread. All must be idle."""
+        if scratch > self.scratch.shape[1] or not self.state[_SCRATCH]:
+            with reusing(None):
+                self.scratch = empty(self.size, max(scratch, 4096), np.uint8)
             self.state[_SCRATCH], self.state[_SCRATCH_SIZE] = self.scratch.ctypes.data, self.scratch.strides[0]
-        self.state[_BASE], self.state[_PROGRAM] = self.state[_LIMIT], stages
-        _work(self.state_address, 0, self.wake, tasks)
+        self.state[_STARTS] += 1
+        self.state[_BASE], self.state[_PROGRAM] = self.state[_LIMIT] - done, stages.ctypes.data
+
+    def offer(self, tasks: int) -> None:
+        """Let the threads take the program's next tasks."""
+        _offer(self.state_address, self.wake, tasks)
+
+    def finish(self) -> None:
+        _work(self.state_address, 0, self.sleep)
 
     def close(self) -> None:
         os.close(self.wake)
@@ -148,17 +171,21 @@ class _Pool:
         os.close(self.sleep)
 
 
-_pool: _Pool | None = None
+_pool: Pool | None = None
 _lock = threading.Lock()
 
 
-def run(stages: int, tasks: int, scratch: int) -> None:
-    """Run the program at the address `stages`, giving each thread `scratch` bytes of its own."""
+@contextmanager
+def claimed() -> Iterator[Pool]:
+    """The threads, for one program. They have finished by the end, even after an error."""
     global _pool
     with _lock:
         size = threads.count()
         if _pool is not None and _pool.size != size:
             _pool.close()
             _pool = None
-        _pool = _pool or _Pool(size)
-        _pool.run(stages, tasks, max(scratch, 4096))
+        _pool = _pool or Pool(size)
+        try:
+            yield _pool
+        finally:
+            _pool.finish()

@@ -120,7 +120,9 @@ def _queue(
     groups = len(offsets) - 1
     busy = groups if grouped_depth else min(groups, len(x))
     rows = len(out) // busy
-    wanted = ceil_div(threads.count() * (1 if rows <= STREAMED_ROWS else 4), busy)
+    wanted = ceil_div(
+        threads.count() * (1 if rows <= _SWEPT_ROWS else 4), busy
+    )  # nothing is fetched for a task's start
     # A task with few columns would read its many rows for little work.
     column_tasks = min(wanted, ceil_div(b.columns, _WIDEST if rows >= 2 * _TASK_ROWS else COLUMNS))
     row_tasks = max(min(ceil_div(wanted, column_tasks), rows // _TASK_ROWS), 1)

@@ -24,8 +24,8 @@ from gabctl.ops.cpu.matmul.packing import Panels, Region
 from gabctl.ops.cpu.matmul.tile import COLUMNS, ROWS, VECTORS
 from gabctl.ops.cpu.runtime.kernel import Routine, ceil_div
 from gabctl.ops.cpu.simd.codegen import INT64, INTS, Code, primitive
-from gabctl.ops.cpu.simd.pointers import F32, F32Array, array_at, call, window
-from gabctl.ops.cpu.simd.processor import LANES
+from gabctl.ops.cpu.simd.pointers import F32, F32Array, array_at, call, prefetch, window
+from gabctl.ops.cpu.simd.processor import LANES, LINE
 from gabctl.ops.cpu.simd.vector import store
 from gabctl.ops.weights import GROUP
 
@@ -97,6 +97,9 @@ def streamer(bits: int) -> Routine:
         apart, sums, groups = ceil_div(out.columns, LANES), array_at(spare, out.rows, LANES), x.columns // words
         apart += apart * source.row_bytes % 2048 == 0  # or the streams would crowd into one set of the cache
         sides, used = spare + STREAMED_ROWS * LANES, LANES
+        for offset in range(0, _LEAD, LINE):
+            for lane in range(LANES):
+                prefetch(source.values + (first + lane * apart) * source.row_bytes + offset, 3)
         for step in range(apart):
             lanes, before, group = LaneRows(first + step, apart, first + out.columns - 1), addend, 0
             while step + (used - 1) * apart >= out.columns:
