@@ -1,6 +1,7 @@
 """`gabctl grpo`, mostly on a model that wavers between "yes", "no" and going on for ever."""
 
 import json
+import os
 import random
 import time
 from dataclasses import replace
@@ -76,6 +77,15 @@ def test_a_function_gets_the_answer_its_trace_and_the_whole_record(gabctl, grpo,
     # A trace that reaches the limit is not closed for the model, which would then learn from tokens it never drew.
     assert {one["reply"] for one in samples(run) if one["cut_off"]} == {"er" * 6}
     assert "reward" in gabctl("plot", run).text
+
+
+def test_no_think_keeps_a_model_from_opening_a_trace(gabctl, grpo, run, tmp_path):
+    chains = [["<|assistant|>", "<think>", b"hm", "</think>", b"yes", "<|end|>"], ["<|assistant|>", b"no", "<|end|>"]]
+    line = *grpo, "--from", models.scripted(tmp_path / "m.safetensors", chains, 64), *sets(train_steps=1), "--restart"
+    gabctl(*line)
+    assert 0 < metrics(run)[1]["reward"] < 1
+    gabctl(*line, "--no-think")
+    assert metrics(run)[1]["reward"] == 0 and samples(run.with_name("run.old-1")) != samples(run)
 
 
 @pytest.mark.parametrize(("value", "of_cut_off"), [("5", 0), ("-1 - (reply == 'no')", -2)])
@@ -171,6 +181,11 @@ def test_two_workers_learn_what_one_does(gabctl, grpo, run, reward):
     gabctl(*line, "-o", "alone")
     assert samples(run) == samples(run.with_name("alone"))
     np.testing.assert_allclose(*(column(one, "gradient_norm")[1:] for one in (run, run.with_name("alone"))), 1e-4)
+
+
+def test_a_fault_on_another_worker_is_told_by_the_leader(gabctl, grpo, run, reward):
+    flags = reward("import os", f"return 1 if os.getpid() == {os.getpid()} else None")
+    assert "returned None" in gabctl(*grpo, *flags, "--workers", 2, status=2).stderr
 
 
 @pytest.mark.parametrize("family", sorted(FAMILIES))

@@ -70,10 +70,10 @@ def open_questions(files: Sequence[str], reading: Reading) -> Iterator[Entry]:
 
 def prompted(
     entries: Sequence[Entry], vocabulary: Vocabulary, context: int, settings: GrpoSettings, notes: Notes
-) -> list[Prompted]:
+) -> Iterator[Prompted]:
     """Those that fit the context, asked as `eval --answers` asks them."""
     vocabulary.template.check_think(settings.think)
-    questions, too_long = [], []
+    too_long = []
     for entry in entries:
         think = usual_thinking(vocabulary.template, entry.expected) if settings.think is None else settings.think
         conversation = Conversation(vocabulary, context, entry.chat.messages, entry.chat.tools, entry.chat.date)
@@ -84,11 +84,10 @@ def prompted(
         except InputError as error:
             raise InputError(f"{entry.place}: {error}") from None
         else:
-            questions.append(Prompted(entry, np.array(ids, np.int32), think))
+            yield Prompted(entry, np.array(ids, np.int32), think)
     if too_long:
         cause = f"too long for the context of {context:,} tokens, and left out: {len(too_long):,}"
         notes.append((logging.WARNING, f"{cause}, from {too_long[0].place}."))
-    return questions
 
 
 def fingerprint(entries: Sequence[Entry], held_out: np.ndarray) -> str:

@@ -28,6 +28,11 @@ class Sample(NamedTuple):
     reward: float
 
 
+def _sample(reply: Reply, reward: float) -> Sample:
+    ending = [] if reply.end_token is None else [reply.end_token]
+    return Sample(reply.tokens + ending, reply.text, reply.thinking, not ending, reward)
+
+
 class _Unaided(Reply):
     """Its trace is never closed for it, so every token is the model's own draw."""
 
@@ -77,8 +82,4 @@ class Sampling:
             rewards = group_rewards(replies, question.entry, self._reward)
         except InputError as error:
             return str(error)
-        return [
-            Sample(reply.tokens + ending, reply.text, reply.thinking, not ending, reward)
-            for reply, reward in zip(replies, rewards, strict=True)
-            for ending in [[] if reply.end_token is None else [reply.end_token]]
-        ]
+        return list(map(_sample, replies, rewards, strict=True))

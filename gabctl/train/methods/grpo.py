@@ -18,14 +18,7 @@ from gabctl.infer.estimates import Ratio
 from gabctl.infer.settings import Settings
 from gabctl.model import ModelConfig
 from gabctl.train.datasets import named_files, reading_of, with_absolute_files
-from gabctl.train.grpo.questions import (
-    Entry,
-    Prompted,
-    answered_questions,
-    fingerprint,
-    open_questions,
-    prompted,
-)
+from gabctl.train.grpo.questions import Entry, Prompted, answered_questions, fingerprint, open_questions, prompted
 from gabctl.train.grpo.reports import Reporter, figures, has_no_signal
 from gabctl.train.grpo.rewards import Reward, UserReward, advantages, matching
 from gabctl.train.grpo.rows import Group, micro_batches
@@ -115,13 +108,14 @@ class Grpo(Method):
     def _prompt(self, config: ModelConfig) -> int:
         """Make the questions ready to ask. Returns the most tokens that one may have with its reply."""
         notes, context = self._sources.notes, config.context
-        questions = prompted(self._entries, self._vocabulary, context, self._settings, notes)
-        for question in questions:
-            (self._val if self._held[question.entry.number - 1] else self._train).append(question)
+        with self._sources.progress("Tokenizing", len(self._entries), "questions") as advance:
+            for question in prompted(self._entries, self._vocabulary, context, self._settings, notes):
+                (self._val if self._held[question.entry.number - 1] else self._train).append(question)
+                advance(1)
         if not self._train:
             raise InputError(f"no question leaves room for a reply in the context of {context:,} tokens. Shorten them.")
         notes.append((logging.INFO, f"{len(self._train):,} questions are trained on, and {len(self._val):,} held out."))
-        longest = min(max(len(question.ids) for question in questions) + self._settings.max_tokens, context)
+        longest = min(max(len(question.ids) for question in self._train + self._val) + self._settings.max_tokens, context)
         self._sampling = Sampling(self._vocabulary, config, longest, self._reward)
         self.held_bytes = self._sampling.cache_bytes
         return longest
