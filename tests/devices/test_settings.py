@@ -52,6 +52,16 @@ def test_packed_rows_keep_the_attention_scores_of_one_block_at_a_time(uncompiled
     assert mx.get_peak_memory() - held < config.layers * one_block
 
 
+def test_the_experts_products_are_given_rows_without_gaps(monkeypatch, uncompiled):
+    inputs, product = [], mx.gather_mm
+    monkeypatch.setattr(mx, "gather_mm", lambda x, *rest, **options: inputs.append(x) or product(x, *rest, **options))
+    adapted = ops.Adapted(mx.ones((4, 8, 8)), mx.ones((4, 2, 8)), mx.ones((4, 8, 2)))
+    weights, x = ops.FeedForwardWeights(adapted, adapted, gate=adapted), mx.ones((40, 8))
+    with ops.use_definitions():
+        ops.mixture(x, mx.ones((4, 8)), weights, choices=2, precision="f32", residual=x)
+    assert inputs and all(ops.view(rows).flags.c_contiguous for rows in inputs)
+
+
 @pytest.mark.parametrize("supported", [True, False])
 def test_macos_is_asked_to_flush_the_drive_where_the_file_system_can(tmp_path, monkeypatch, supported):
     calls = []

@@ -122,6 +122,8 @@ def project_each(
     if len(adapted) == len(weights) > 1:
         firsts = [as_array(weight.reduce) for weight in adapted]
         lows = _columns_of(project(x, once(_stacked_rows, x.dtype, *firsts), experts, in_order), firsts)
+        if experts is not None:  # before MLX 0.33, CUDA's `gather_mm` misreads rows that have gaps between them
+            lows = [mx.contiguous(low) for low in lows]
         return [_with_adapter(x, low, weight, experts, in_order) for low, weight in zip(lows, adapted, strict=True)]
     if len(weights) > 1 and (whole := joined(weights, x.dtype)) is not None:
         return _columns_of(project(x, whole), weights)

@@ -17,7 +17,7 @@ from gabctl.ops.weights import Weight
 
 type Objective = Callable[..., tuple[mx.array, Tree]]
 
-_SMALL = 2**16  # elements
+_SMALL = 2**19  # elements
 _IDLE = 1, 1, 1, 0, 1  # AdamW's coefficients after the first, for an update that changes nothing
 
 
