@@ -8,7 +8,8 @@ from gabctl.model import Transformer
 from gabctl.tokenizer import Vocabulary
 from gabctl.train.recipe.schema import TrainSettings
 
-_SHARE = 0.5
+# At a half, the data's own token stays the likeliest of the targets, even in a reply that the teacher gets wrong.
+_TEXT_SHARE, _REPLY_SHARE = 0.9, 0.5
 
 
 class Teacher:
@@ -26,14 +27,15 @@ class Teacher:
         self._context, self.bytes = stored.config.context, weight_bytes(stored.config, stored.dtype)
         self.fingerprint = "" if dry else fingerprint(stored)
 
-    def settled(self, settings: TrainSettings) -> TrainSettings:
+    def settled(self, settings: TrainSettings, *, replies: bool) -> TrainSettings:
         """The settings with the teacher's, once the rows are known."""
         if (row := max(settings.longest_context, settings.longest_row)) > self._context:
             raise InputError(
                 f"the teacher's context is {self._context:,} tokens, and the run's rows have up to {row:,}."
                 f" Shorten them with --set 'train.context_schedule=[[0.0, {self._context}]]'."
             )
-        return replace(settings, teacher=str(self.path), teacher_share=settings.teacher_share or _SHARE)
+        share = settings.teacher_share or (_REPLY_SHARE if replies else _TEXT_SHARE)
+        return replace(settings, teacher=str(self.path), teacher_share=share)
 
     def load(self) -> Transformer:
         return load_model(self.path).transformer

@@ -53,7 +53,7 @@ class _Imitation(Method):
         if opened:
             held_out = sum(min(dataset.val.tokens, settings.eval_tokens) for dataset in self.feed.datasets)
             notes += repeats(self.feed, settings, intended=by_passes)
-        settings = self._teacher.settled(settings) if self._teacher else settings
+        settings = self._teacher.settled(settings, replies=self.tunes) if self._teacher else settings
         return replace(recipe, train=defaults.with_eval_every(settings, held_out))
 
     def objective(self, recipe: Recipe) -> Objective:

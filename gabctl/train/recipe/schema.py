@@ -84,7 +84,7 @@ class TrainSettings(Table, frozen=True):
     start: Annotated[str, about("the model to start from, as with --from")] = msgspec.field(default="", name="from")
     teacher: Annotated[str, about("a model whose predictions are matched too, as with --teacher")] = ""
     teacher_share: Annotated[
-        float, Meta(gt=0, le=1), about("the teacher's share of the loss, beside the data's own tokens; default: 0.5")
+        float, Meta(gt=0, le=1), about("the teacher's share of the loss; default: 0.9, or 0.5 for fine-tuning")
     ] = 0.0
     steps: Annotated[Count, about("the run's length; or give tokens or epochs")] = 0
     tokens: Annotated[Count, about("the run's length in tokens")] = 0
