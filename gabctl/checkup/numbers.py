@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 _CONFIG = ModelConfig(vocab=200, dim=128, layers=1, heads=2, hidden=192, experts=4, context=128)
 _ROWS = 2
+_PACKED = 50  # tokens in each conversation of a packed row
 _DECODED = 3
 _KNOWN_LOSS = 5.764082  # of the PyTorch model on the same weights and text
 _FLOAT32_TOLERANCE = {"cpu": 1e-4, "gpu": 5e-3}  # NVIDIA's float32 products round their inputs to 11 bits
@@ -84,16 +85,25 @@ def training_loss(
     return loss, {"the loss": loss}
 
 
+def _both_ways(
+    precision: ops.Precision, weights: ops.Tree, ids: mx.array, targets: mx.array
+) -> tuple[mx.array, ops.Tree]:
+    """Pre-training's loss, plus fine-tuning's, whose packed rows and undropped assignments take other kernels."""
+    loss, report = training_loss(_CONFIG, precision, weights, ids, targets)
+    starts = mx.array(np.tile(np.arange(_CONFIG.context, dtype=np.int32) // _PACKED * _PACKED, (_ROWS, 1)))
+    return loss + Transformer(_CONFIG, weights, precision).token_losses(Batch(ids, targets, starts)).mean(), report
+
+
 def check_training(precision: ops.Precision) -> Check:
     """The loss and every gradient of one training step."""
     _, stored, ids = sample()
     weights = {name: mx.array(values) for name, values in stored.items()}
     batch = [mx.array(np.ascontiguousarray(part)) for part in (ids[:, :-1], ids[:, 1:])]
     with _reference():
-        _, gradients = mx.value_and_grad(partial(training_loss, _CONFIG, "f32"))(weights, *batch)
+        _, gradients = mx.value_and_grad(partial(_both_ways, "f32"))(weights, *batch)
         expected = {name: np.array(gradient) for name, gradient in gradients.items()}
     totals = {name: mx.array(np.zeros_like(values)) for name, values in stored.items()}
-    report, totals = ops.accumulator(partial(training_loss, _CONFIG, precision))(weights, totals, *batch)
+    report, totals = ops.accumulator(partial(_both_ways, precision))(weights, totals, *batch)
     return _compare(f"training in {precision}", precision, report | totals, expected | {"the loss": _KNOWN_LOSS})
 
 
