@@ -13,7 +13,7 @@ from gabctl.experts.usage import DEAD_BELOW, Usage
 _FEWEST_ASSIGNMENTS = 100  # for each expert, at which chance moves an even load by a tenth
 # From dead to overloaded. The shades say it all where there is no colour, and the colours are xterm's.
 _SHADES = "·░▒▓█#"
-_COLOURS = 244, 31, 37, 143, 214, 196
+_COLOURS = "38;5;244", "38;5;31", "38;5;37", "38;5;143", "38;5;214", "38;5;160;48;5;196"
 _EDGES = DEAD_BELOW, 0.5, 1.0, 1.5  # times an even share
 _MARGIN = 30  # columns beside a heat map
 
@@ -32,7 +32,7 @@ def usage_fields(usage: Usage, first: Usage) -> dict[str, Any]:
 
 def _cell(level: int, width: int = 1) -> str:
     shade = _SHADES[level] * width
-    return f"\x1b[38;5;{_COLOURS[level]}m{shade}\x1b[0m" if output.takes_colour(sys.stdout) else shade
+    return f"\x1b[{_COLOURS[level]}m{shade}\x1b[0m" if output.takes_colour(sys.stdout) else shade
 
 
 def _print_heat_map(usage: Usage, first: Usage, columns: int) -> None:

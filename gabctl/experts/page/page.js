@@ -102,8 +102,8 @@ document.title = `Experts of ${model}`;
 byId("model").textContent = model;
 byId("key").textContent =
   "A token has the colour of its likeliest expert. " +
-  (second ? "The first text uses the blue ones more, and the second the red. " : "") +
-  "Pick an expert to see all its tokens.";
+  (second ? "Blue ones lean to the first text, red to the second. " : "") +
+  "Pick one to see all its tokens.";
 byId("scale").textContent =
   `A row is a block, and a column an expert. A dot is dead, under ${deadBelow} times an even load. ` +
   `Red is overloaded, over ${overloadedAbove} times.`;
