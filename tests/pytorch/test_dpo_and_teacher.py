@@ -67,7 +67,9 @@ def assert_same(objective, batches, folder, their_model, their_loss):
 def test_dpo_equals_trls(models, tmp_path, backend, uncompiled, sft_weight):
     policy, reference = (LlamaForCausalLM.from_pretrained(folder) for folder in models)
     losses = {"loss_type": ["sigmoid", "sft"], "loss_weights": [1.0, sft_weight]}
-    settings = trl.DPOConfig(str(tmp_path), use_cpu=True, bf16=False, activation_checkpointing=False, beta=0.2, **losses)
+    settings = trl.DPOConfig(
+        str(tmp_path), use_cpu=True, bf16=False, activation_checkpointing=False, beta=0.2, **losses
+    )
     tokenizer = AutoTokenizer.from_pretrained(models[0])
     theirs = trl.DPOTrainer(
         policy, reference, settings, train_dataset=Dataset.from_list(PAIRS), processing_class=tokenizer
@@ -75,7 +77,7 @@ def test_dpo_equals_trls(models, tmp_path, backend, uncompiled, sft_weight):
     their_loss = theirs.compute_loss(theirs.model, theirs.data_collator(list(theirs.train_dataset)))
 
     loaded = load_model(models[1])
-    pairs = list(read_pairs([write_records(tmp_path / "pairs.jsonl", PAIRS)], loaded.vocabulary, Reading()))
+    pairs = read_pairs([write_records(tmp_path / "pairs.jsonl", PAIRS)], loaded.vocabulary, Reading())
     blocks = PairBlocks(JoinedPairs(pairs, 64), 32, 0, [tuple(pairs[0].chosen[0][:2].tolist())])
     rows = [blocks.block(index) for index in range(blocks.count)]
     assert len(rows) == 2

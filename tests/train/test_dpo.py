@@ -63,7 +63,7 @@ def model(base):
 
 
 def read(tmp_path, model, *records):
-    return list(read_pairs([write_records(tmp_path / "read.jsonl", records)], model.vocabulary, Reading()))
+    return read_pairs([write_records(tmp_path / "read.jsonl", records)], model.vocabulary, Reading())
 
 
 def scored_texts(model, pair):
@@ -188,13 +188,25 @@ def test_the_reference_is_computed_once_and_again_if_it_is_damaged(gabctl, tmp_p
     assert math.isfinite(gabctl(*dpo, "-o", "run", *sets(train_steps=20), "--extend", "--json").json["loss"])
 
 
+@pytest.mark.parametrize("family", ["wikigpt", "qwen3_moe", "granite"])
+def test_other_families_start_at_ln_2_whatever_their_dropout(gabctl, tmp_path, pretrain, dpo, family):
+    shape = sets(model_family=family, model_experts=4 * (family == "qwen3_moe"), train_steps=2)
+    gabctl(*pretrain, *shape, *sets(model_dropout=0.1) * (family == "wikigpt"), "-o", "start")
+    result = gabctl(*dpo, "--from", "start", *sets(train_steps=2), "-o", "run", "--json").json
+    assert column(tmp_path / "run", "loss")[1] == pytest.approx(math.log(2), abs=1e-5) and result["val_margin"] > 0
+
+
 def test_two_workers_learn_what_one_does(gabctl, tmp_path, dpo, whole):
     gabctl(*dpo, "-o", "run", "--workers", 2)
     assert column(tmp_path / "run", "loss")[1:] == pytest.approx(column(whole, "loss")[1:], abs=1e-3)
 
 
-def test_a_run_that_is_killed_resumes_to_the_same_bytes(gabctl, start, tmp_path, dpo, whole):
-    line = *dpo, "-o", "run", *sets(train_checkpoint_minutes=0)
+@pytest.mark.parametrize("taught", [False, True], ids=["dpo", "teacher"])
+def test_a_run_that_is_killed_resumes_to_the_same_bytes(gabctl, start, tmp_path, dpo, whole, pretrain, base, taught):
+    line = (*pretrain, "--teacher", base) if taught else dpo
+    if taught:
+        gabctl(*line, "-o", whole := tmp_path / "whole")
+    line = *line, "-o", "run", *sets(train_checkpoint_minutes=0)
     process, step = start(*line), random.randrange(1, 8)
     wait_for(lambda: steps_logged(tmp_path / "run") >= step, process)
     process.kill()

@@ -15,7 +15,7 @@ _TOKENS = 1024  # in a forward pass
 
 def preferred(file: str, reading: Reading, model: LoadedModel) -> Ratio:
     """It has a unit for each pair in the file, so that models with different contexts can be compared."""
-    read, context = list(read_pairs([file], model.vocabulary, reading)), model.config.context
+    read, context = read_pairs([file], model.vocabulary, reading), model.config.context
     if not (pairs := JoinedPairs(read, context)):
         raise InputError(f"{file}: {pairs.shortfall} Use shorter prompts.")
     if pairs.shortfall:

@@ -1,5 +1,6 @@
 """Documents and conversations from INPUT arguments, for scoring."""
 
+import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -16,6 +17,8 @@ from gabctl.data.shards.folder import Continuation, Document
 from gabctl.errors import InputError
 from gabctl.tokenizer import Chat, Vocabulary
 from gabctl.tokenizer.texts import CONTINUES
+
+log = logging.getLogger(__name__)
 
 _BYTES_AHEAD = 2 << 20  # a model reads slowly
 
@@ -60,11 +63,13 @@ def read_conversations(inputs: Sequence[str | Path], reading: Reading | None = N
     return _prepared(inputs, replace(reading or Reading(), chat=True))
 
 
-def read_pairs(inputs: Sequence[str | Path], vocabulary: Vocabulary, reading: Reading) -> Iterator[Pair]:
-    for read in _prepared(inputs, replace(reading, chat=True, pairs=True), vocabulary):
-        if isinstance(read, Chat):
-            raise InputError('running text holds no pairs. Use records with "prompt", "chosen" and "rejected".')
-        yield read
+def read_pairs(inputs: Sequence[str | Path], vocabulary: Vocabulary, reading: Reading) -> list[Pair]:
+    pairs = list(_prepared(inputs, replace(reading, chat=True, pairs=True), vocabulary))
+    if any(isinstance(read, Chat) for read in pairs):
+        raise InputError('running text holds no pairs. Use records with "prompt", "chosen" and "rejected".')
+    if plain := sum(pair.plain for pair in pairs):
+        log.info(f"{plain:,} of {len(pairs):,} pairs are read as running text, with no chat template added.")
+    return pairs
 
 
 def read_records(inputs: Sequence[str | Path], reading: Reading) -> Iterator[tuple[Chat, dict[str, Any]]]:

@@ -56,7 +56,7 @@ class Dpo(Method):
         if not vocabulary:
             raise InputError(f"{recipe.train.start} has no vocabulary. Give it one with `gabctl convert --vocab`.")
         self._name = ", ".join(files)
-        pairs = list(read_pairs(files, vocabulary, replace(reading_of(recipe.data, chat=True), training=True)))
+        pairs = read_pairs(files, vocabulary, replace(reading_of(recipe.data, chat=True), training=True))
         fraction = None if recipe.data.val_fraction == "auto" else recipe.data.val_fraction
         held = held_out_prompts([pair.prompt for pair in pairs], fraction)
         self._splits = [[pair for pair, own in zip(pairs, held, strict=True) if own == side] for side in (False, True)]

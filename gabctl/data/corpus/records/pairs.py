@@ -69,8 +69,8 @@ def _text_pair(prompt: str, chosen: str, rejected: str, vocabulary: Vocabulary) 
 
     sides = [encode(prompt + reply, closed=True) for reply in (chosen, rejected)]
     common = min(common_length(encode(prompt, closed=False) if prompt else sides[0], side) for side in sides)
-    if not common:
-        raise BadRecord('the two sides do not begin with a prompt. Put the question in a field named "prompt"')
+    if common <= (0 if prompt else len(vocabulary.start_ids)):
+        raise BadRecord("the two sides do not begin with a prompt. Name the question's field with --prompt-field")
     first, second = ((ids, np.arange(len(ids)) >= common) for ids in sides)
     return Pair(prompt or vocabulary.decode(sides[0][:common]).decode(errors="replace"), first, second, plain=True)
 
