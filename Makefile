@@ -18,7 +18,8 @@ demo: $(VENV)/.has-gabctl ## Train a small chat model on built-in data
 test: $(VENV)/.has-dev ## Run the tests; ARGS goes to pytest
 	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile $(ARGS)
 
-ARM_TESTS := tests/ops tests/tokenizer/test_rules.py tests/formats/test_fixtures.py --ignore tests/ops/test_processors.py
+ARM_TESTS := tests/ops tests/tokenizer/test_rules.py tests/formats/test_fixtures.py
+ARM_TESTS += --ignore tests/ops/test_processors.py -k "not definitions"
 
 test-arm: | $(BIN)/pip ## Test the kernels on emulated Arm processors, slowly. Needs x86 Linux and micromamba
 	PYTHON=$(BIN)/python tests/on_arm.sh $(VENV)/arm $(or $(ARGS),$(ARM_TESTS))
