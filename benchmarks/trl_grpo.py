@@ -17,7 +17,7 @@ from gabctl import threads
 from gabctl.infer.answers.matching import matches
 from gabctl.train.recipe.grpo_table import GrpoSettings
 
-_LEARNING_RATE = 1e-3  # about gabctl's, whose random factor starts twice as large, so that replies shorten alike
+_LEARNING_RATE = 6e-4  # about gabctl's, whose random factor starts twice as large, so that replies shorten alike
 
 
 def _reward(completions: list[Any], answer: list[str], **_: object) -> list[float]:
@@ -37,7 +37,7 @@ def training(folder: Path, questions: Path, shape: GrpoSettings, steps: int, opt
         gradient_accumulation_steps=parts, num_generations=shape.group_size, max_completion_length=shape.max_tokens,
         temperature=shape.temperature, learning_rate=_LEARNING_RATE, use_cpu=True, bf16=best_precision() == "bf16",
         activation_checkpointing=False, optim="adamw_torch_fused", save_strategy="no", logging_strategy="no",
-        disable_tqdm=True, **options,
+        disable_tqdm=True, loss_type="dr_grpo", **options,
     )  # fmt: skip
 
     def measure() -> float:

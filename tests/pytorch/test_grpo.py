@@ -1,4 +1,4 @@
-"""GRPO's loss and gradients beside TRL's, with its default settings, on the same replies."""
+"""GRPO's loss and gradients beside TRL's, on the same replies."""
 
 from functools import cache
 
@@ -44,11 +44,13 @@ def in_trl(folder):
         "logprobs": None,
     }
     rows = [{"prompt": "unused"}] * 16
-    sizes = {"per_device_train_batch_size": 16, "num_generations": 4}
+    sizes = {"per_device_train_batch_size": 16, "num_generations": 4, "max_completion_length": 6}
     trainer = trl.GRPOTrainer(
         AutoModelForCausalLM.from_pretrained(folder),
         lambda **_: [float(reward) for group in REWARDS for reward in group],
-        trl.GRPOConfig(str(folder / "trl"), temperature=TEMPERATURE, use_cpu=True, bf16=False, **sizes),
+        trl.GRPOConfig(
+            str(folder / "trl"), loss_type="dr_grpo", temperature=TEMPERATURE, use_cpu=True, bf16=False, **sizes
+        ),
         Dataset.from_list(rows),
         rollout_func=lambda *_: drawn,
     )
@@ -68,7 +70,7 @@ def test_loss_and_gradients_are_trls(folder, longest_row, backend, monkeypatch):
     weights = {name: trainable(weight) for name, weight in model.weights.items()}
     trainer = Trainer(model.config, weights, recipe, objective=PolicyGradient(TEMPERATURE))
     batches = micro_batches(list(map(Group, PROMPTS, REPLIES, map(advantages, REWARDS), strict=True)), longest_row)
-    result = trainer.step(batches, 0.0, total=sum(len(reply) for group in REPLIES for reply in group))
+    result = trainer.step(batches, 0.0, total=16 * 6)
     assert result.loss == pytest.approx(loss, abs=1e-6) and abs(loss) > 1e-3
     assert gradients.keys() == weights.keys()
     for name, expected in gradients.items():  # without decay, AdamW's first moment is the gradient

@@ -122,7 +122,7 @@ class Grpo(Method):
 
     def learning_rate(self, recipe: Recipe) -> float:
         """A step of a few rewards is far noisier than one of fine-tuning."""
-        return super().learning_rate(recipe) / (3 if recipe.lora.rank else 10)
+        return super().learning_rate(recipe) / (5 if recipe.lora.rank else 10)
 
     def describe(self, recipe: Recipe) -> dict[str, Any]:
         settings = self._settings
@@ -150,7 +150,9 @@ class Grpo(Method):
             self._reporter.watch(groups, last=turn.step == train.steps)
         tokens = sum(len(sample.ids) for group in groups for sample in group)
         metrics = figures(groups) | {"no_signal": sum(map(has_no_signal, groups)) / len(groups)}
-        return Lesson(micro_batches(judged, min(train.micro_tokens, _LONGEST_ROW)), end, tokens, metrics, tokens)
+        # A mean over the tokens that were sampled would make a step of short replies a violent one.
+        most = len(groups) * settings.group_size * settings.max_tokens
+        return Lesson(micro_batches(judged, min(train.micro_tokens, _LONGEST_ROW)), end, tokens, metrics, most)
 
     def evaluate(self, trainer: Trainer, step: int, context: int, stop: Stop) -> Evaluation | None:
         if not self._val:
