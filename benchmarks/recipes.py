@@ -48,7 +48,7 @@ class Trial(NamedTuple):
     @property
     def recipe(self) -> str:
         settings = {"seed": self.seed, "eval_every": STEPS // 4, "eval_tokens": 32_768}
-        return to_toml(to_recipe(overlay(self.tables, {"data": {"path": str(FOLDER / "data")}, "train": settings})))
+        return to_toml(to_recipe(overlay({"data": {"path": str(FOLDER / "data")}, "train": settings}, self.tables)))
 
     @property
     def finished(self) -> bool:
@@ -161,7 +161,7 @@ def draw(picture: Path) -> None:
     figure.savefig(picture, dpi=90)
 
 
-def _make_data() -> None:
+def make_data() -> None:
     if not (FOLDER / "data").exists():
         FOLDER.mkdir(parents=True, exist_ok=True)
         text, vocabulary = text_file("english"), FOLDER / "vocab.json"
@@ -175,7 +175,7 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--threads", metavar="N", help="CPU threads; default: every core")
     parser.add_argument("-o", type=Path, default=FOLDER / "curves.png", metavar="FILE", help="where the picture goes")
     options = parser.parse_args(arguments)
-    _make_data()
+    make_data()
     for trial in trials():
         if not trial.finished and any(fnmatch(trial.folder.name, pattern) for pattern in options.names):
             trial.run(["--threads", options.threads] if options.threads else [])

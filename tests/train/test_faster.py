@@ -104,10 +104,19 @@ def test_a_new_recipe_has_about_the_size_asked_for(gabctl, tmp_path, size, param
 def test_a_new_recipe_is_commented_stops_at_four_passes_and_trains(gabctl, text, tmp_path):
     line = "recipe", "new", "--size", "300k", "--data", text, "-o", "mine.toml"
     made = gabctl(*line, "--json").json
-    settings = [line for line in (tmp_path / "mine.toml").read_text().splitlines()[4:] if " = " in line]
+    settings = [line for line in (tmp_path / "mine.toml").read_text().split("[model]")[1].splitlines() if " = " in line]
     assert all("  # " in line for line in settings) and "4 passes" in (tmp_path / "mine.toml").read_text()
     assert gabctl("pretrain", "mine.toml", "--json").json["tokens"] == made["tokens"]
     assert "--force" in gabctl(*line, status=2).stderr
+
+
+def test_a_new_recipe_is_dense_when_there_is_too_little_text_or_time_for_experts(gabctl, text, monkeypatch):
+    def experts(*flags):
+        return gabctl("recipe", "new", *flags, "--json").json["recipe"]["model"]["experts"]
+
+    monkeypatch.setattr(fit_to_time, "tokens_per_second", lambda job: 10_000)
+    assert [experts("--size", "10.5M", "--time", time) for time in ("20m", "2h")] == [0, 8]
+    assert [experts("--size", "300k", "--data", text, *flag) for flag in ([], ["--mixture"])] == [0, 8]
 
 
 def test_a_time_is_filled_by_the_largest_model_that_gets_its_tokens(gabctl, monkeypatch):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -58,7 +59,9 @@ def new(
     data: Annotated[
         Path | None, typer.Option("--data", metavar="DIR", help="The shard folder. Default: data/pretrain.")
     ] = None,
-    dense: Annotated[bool, typer.Option("--dense", help="A dense model, not a mixture of experts.")] = False,
+    dense: Annotated[
+        bool | None, typer.Option("--dense/--mixture", help="Default: a mixture, if it gets enough text to be better.")
+    ] = None,
     file: Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="Default: stdout.")] = None,
     force: ForceFlag = False,
     device: DeviceOption = "auto",
@@ -77,16 +80,18 @@ def new(
     if file:
         check_output(file, force=force)
     corpus, where = _corpus(data), ops.use_device(device).upper()
-    if seconds:
-        plan = fit_to_time.for_time(seconds, parameters, corpus, dense=dense)
-    else:
-        plan = sizing.for_size(parameters, corpus, dense=dense)
+    sized = partial(fit_to_time.for_time, seconds) if seconds else sizing.for_size
+    plan = sized(parameters, corpus, dense=bool(dense))
+    if too_little := dense is None and not sizing.mixture_pays(plan, corpus):
+        plan = sized(parameters, corpus, dense=True)
 
     tables = sizing.tables(plan, corpus)
     tokens = tables["train"]["steps"] * tables["train"]["tokens_per_step"]
     total, active = count_parameters(plan.config), count_parameters(plan.config, active=True)
     takes = plan.tokens_per_second and tokens / plan.tokens_per_second
     lines = [f"The faster recipe for {output.scaled(total, 'parameters')} and {output.scaled(tokens, 'tokens')}."]
+    if too_little:
+        lines.append("It is dense, because experts need more text than it will see. --mixture overrides that.")
     if takes:
         lines.append(f"Its steps take about {output.duration(takes)} on the {where} that timed them.")
     if corpus.tokens and plan.tokens == sizing.MOST_PASSES * corpus.tokens:

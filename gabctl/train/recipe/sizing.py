@@ -11,6 +11,7 @@ from gabctl.train.recipe import Tables, built_in, overlay, read_tables
 
 TOKENS_PER_PARAMETER = 20  # active ones; about the best use of a fixed amount of compute
 MOST_PASSES = 4  # text that is seen more often than this adds little
+MIXTURE_FROM = 3  # different tokens for each active parameter; docs/faster-training.md has the measurement
 _HEAD = 64
 DIMS = range(_HEAD, 4096 + 1, _HEAD)
 _CLOSE_ENOUGH = 0.05  # as a log ratio of parameter counts
@@ -74,6 +75,12 @@ def suited_tokens(config: ModelConfig) -> int:
 
 def most_tokens(corpus: Corpus) -> float:
     return math.inf if corpus.tokens is None else MOST_PASSES * corpus.tokens
+
+
+def mixture_pays(plan: Plan, corpus: Corpus) -> bool:
+    """Each expert sees only part of the text, so they need enough of it. Text that is repeated counts once."""
+    different = min(plan.tokens, corpus.tokens or math.inf)
+    return different >= MIXTURE_FROM * count_parameters(plan.config, active=True)
 
 
 def for_size(parameters: float, corpus: Corpus, *, dense: bool) -> Plan:
