@@ -72,6 +72,8 @@ def _show(standings: list[Standing], as_json: bool) -> None:
             "the runs differ in their held-out data or its rows, so their losses are not of the same examples."
             " `gabctl eval DATA -m RUN -m RUN` scores them on one text."
         )
+    if "dpo.beta" in best.values:
+        output.warn("dpo.beta scales the loss itself, so it cannot rank them. Compare with `gabctl eval --pairs`.")
     if "train.seed" not in best.trials[0].values:
         output.say("The errors leave out the luck of the seed. To count it, add --set train.seed=0,1,2.")
     output.say(f"The best is {best.trials[0].run.folder}.")

@@ -23,7 +23,7 @@ class Monitor:
 
     def record(self, line: Metrics, held_out: Ratio | None) -> None:
         """Complete the line in place, and write it. `held_out` is what was measured at this step; lower is better."""
-        measured = held_out and HeldOut(line["step"], held_out.amounts.tolist(), held_out.counts.tolist())
+        measured = HeldOut(line["step"], held_out.amounts.tolist(), held_out.counts.tolist()) if held_out else None
         faults = self._examiner.observe(line, measured)
         if faults:
             line["warnings"] = line.get("warnings", {}) | faults
