@@ -18,6 +18,7 @@ from gabctl.infer.answers.matching import matches
 from gabctl.train.recipe.grpo_table import GrpoSettings
 
 _LEARNING_RATE = 6e-4  # about gabctl's, whose random factor starts twice as large, so that replies shorten alike
+_PAGES = {"page_size": 16, "num_blocks": 1024, "max_batch_tokens": 512}  # by default the cache takes half the memory
 
 
 def _reward(completions: list[Any], answer: list[str], **_: object) -> list[float]:
@@ -37,7 +38,8 @@ def training(folder: Path, questions: Path, shape: GrpoSettings, steps: int, opt
         gradient_accumulation_steps=parts, num_generations=shape.group_size, max_completion_length=shape.max_tokens,
         temperature=shape.temperature, learning_rate=_LEARNING_RATE, use_cpu=True, bf16=best_precision() == "bf16",
         activation_checkpointing=False, optim="adamw_torch_fused", save_strategy="no", logging_strategy="no",
-        disable_tqdm=True, loss_type="dr_grpo", **options,
+        disable_tqdm=True, loss_type="dr_grpo", pad_to_multiple_of=None,
+        transformers_continuous_batching_config=_PAGES, **options,
     )  # fmt: skip
 
     def measure() -> float:
