@@ -79,9 +79,8 @@ def attend_back(
         for i in range(rows):
             lowest, dot = min(lowest, first_key(packed, row + i)), splat(0)
             for j in range(0, size, LANES):
-                d = load(dout[row + i] + head * size, j, size)
-                dot += d * load(out[row + i] + head * size, j, size)
-                store(d, dmixed[i], j)
+                store(load(dout[row + i] + head * size, j, size), dmixed[i], j)
+                dot += load(dmixed[i], j) * load(out[row + i] + head * size, j, size)  # rounded, as the products get it
                 store(0, dq[i], j)
             means[i] = lane_sum(dot)  # of the weights' gradient under the weights, which softmax subtracts
         q, dm = window(queries, row, rows, head * size, size), window(dmixed, 0, rows, 0, size)

@@ -71,7 +71,6 @@ def _reorder(code: Code, _cache: Any, _size: Any, _back: Any, source: Any, out: 
 
 def _four_sums(code: Code, vectors: list[Any]) -> Any:
     """The sum of each vector. Shuffles within 128 bits are the cheapest, but float32 adds distant lanes first."""
-    sums = code.concatenate(vectors)
     if _step(code) > LANES:
         while len(vectors) > 1:
             sides = [
@@ -80,7 +79,8 @@ def _four_sums(code: Code, vectors: list[Any]) -> Any:
             ]
             pairs = batched(vectors, 2, strict=True)
             vectors = [code.fadd(*(code.opaque(code.shuffle(*pair, lanes)) for lanes in sides)) for pair in pairs]
-        return reduce(code.fadd, (code.shuffle(*vectors * 2, [*range(i, i + 4)]) for i in range(0, LANES, 4)))
+        return reduce(code.fadd, (code.shuffle(vectors[0], vectors[0], [*range(i, i + 4)]) for i in range(0, LANES, 4)))
+    sums = code.concatenate(vectors)
     while half := sums.type.count // 8:
         halves = ([lane for lane in range(8 * half) if lane & half == side] for side in (0, half))
         sums = code.fadd(*(code.shuffle(sums, sums, lanes) for lanes in halves))

@@ -27,7 +27,7 @@ from gabctl.ops.cpu.simd.codegen import FLOAT, INT16, INT32, INT64, Code, primit
 from gabctl.ops.cpu.simd.pointers import I64, F32Array, FloatArray, array_at, call, pointer
 from gabctl.ops.cpu.simd.processor import LANES
 from gabctl.ops.cpu.simd.vector import elementwise, emit_load, magnitude_bits, rounded_bits, scale_and_inverse
-from gabctl.ops.weights import GROUP
+from gabctl.ops.weights import GROUP, dtype_of
 
 _TURNED = 32  # columns that a task transposes and rounds
 
@@ -35,7 +35,7 @@ _TURNED = 32  # columns that a task transposes and rounds
 def _strides(bits: int) -> list[int]:
     """Two activations of a group share a sum if their indices differ by only these, the largest first."""
     if per_word(bits) == 2:
-        return [stride for stride in (32, 16, 8, 4, 2, 1) if stride >= LANES]  # each lane stands for the whole
+        return [stride for stride in (32, 16, 8, 4, 2, 1) if stride >= LANES]
     places = (1 << bit for bit in range((4 * run_words(bits)).bit_length() - 1))
     return sorted((code_order(bits)[place] for place in places if place != 2 or not SHORT_SUMS), reverse=True)
 
@@ -61,13 +61,13 @@ def _sizes(code: Code, x: Any, bits: int) -> Any:
     peaks = _fold(code, code.larger, magnitude_bits(code, x), bits)
     total = _fold(code, code.fadd, elementwise(code, "fabs", x), bits)
     if per_word(bits) == 2:
-        part = 1 / ((2**31 // LARGEST_WIDE - GROUP) / LANES)
+        allowed = (2**31 // LARGEST_WIDE - GROUP) / LANES  # each lane's share of a 32-bit sum
     elif SHORT_SUMS:
         total = code.fadd(total, elementwise(code, "fabs", _fold(code, code.fadd, x, bits)))  # twice the larger side
-        part = 1 / 2 / (32767 // (2**bits - 1) - run_words(bits))  # each value may be rounded up by a half
+        allowed = 2 * (32767 // (2**bits - 1) - run_words(bits))  # each value may be rounded up by a half
     else:
         return peaks
-    sizes = magnitude_bits(code, code.fmul(total, total.type(_largest(bits) * part)))
+    sizes = magnitude_bits(code, code.fmul(total, total.type(_largest(bits) / allowed)))
     return sizes if SHORT_SUMS and bits == 8 else code.larger(sizes, peaks)  # there the sum's bound is the stricter
 
 
@@ -75,7 +75,7 @@ def _round_group(code: Code, values: Any, bits: int, sizes: Any, inverse: Any, o
     factors, shared = sizes.type(1), sum(_strides(bits))
     if multipliers(bits):
         needed = code.fmul(code.bitcast(sizes, inverse.type), code.fmul(inverse, inverse.type(1 / _largest(bits))))
-        factors = code.larger(code.fptosi(code.fadd(needed, needed.type(0.999)), sizes.type), factors)
+        factors = code.larger(code.fptosi(code.fadd(needed, needed.type(0.9999)), sizes.type), factors)  # rounded up
         inverse = code.fdiv(inverse, code.sitofp(factors, inverse.type))
         halves = ir.VectorType(INT16, sizes.type.count)
         code.put(code.at(out, GROUP // 4), code.trunc(factors, halves) if SHORT_SUMS else factors)
@@ -142,15 +142,12 @@ def round_activations(x: np.ndarray, bits: int) -> np.ndarray:
 def _column_kernel(bits: int) -> Kernel:
     words = group_words(bits)
 
-    def round_columns(task: Task, pack: int, x: F32Array, offsets: I64, out: F32Array) -> None:
+    def round_columns(task: Task, pack: int, x: FloatArray, offsets: I64, out: F32Array) -> None:
         group, piece = divmod(task.number, ceil_div(x.columns, _TURNED))
         start, count, left = offsets[group], offsets[group + 1] - offsets[group], piece * _TURNED
-        turned = array_at(
-            pointer(task.scratch, np.float32),
-            min(_TURNED, x.columns - left),
-            ceil_div(count, 2 * LANES) * 2 * LANES + LANES,
-        )
-        call(pack, source_of(x), Region(left, turned.rows, start, count), Panels(turned.data, turned.stride, 0))
+        width = ceil_div(count, 2 * LANES) * 2 * LANES + LANES  # an odd number of vectors spreads over the cache
+        turned = array_at(pointer(task.scratch, np.float32), min(_TURNED, x.columns - left), width)
+        call(pack, source_of(x), Region(left, turned.rows, start, count), Panels(turned.data, width, 0))
         for row in range(turned.rows):
             _round_row(turned[row], count, bits, out[left + row] + (start // GROUP + group) * words)
 
@@ -159,7 +156,7 @@ def _column_kernel(bits: int) -> Kernel:
 
 def round_columns(x: np.ndarray, bits: int, offsets: np.ndarray) -> np.ndarray:
     """As `round_activations` of x.T, for each range of x's rows. Range i goes to group `offsets[i] // GROUP + i`."""
-    ranges, pack = len(offsets) - 1, packer("f32", True, F32_TILE).address()
+    ranges, pack = len(offsets) - 1, packer(dtype_of(x), True, F32_TILE).address()
     out = empty(x.shape[1], (len(x) // GROUP + ranges) * group_words(bits))
     tasks, scratch = ranges * ceil_div(x.shape[1], _TURNED), 4 * _TURNED * (len(x) + 3 * LANES)
     _column_kernel(bits)(tasks, pack=pack, x=x, offsets=offsets, out=out, scratch=scratch)

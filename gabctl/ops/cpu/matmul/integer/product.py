@@ -20,6 +20,8 @@ from gabctl.ops.cpu.simd.processor import AVX2, HAS_BF16, LINE
 from gabctl.ops.weights import GROUP
 
 _BLOCK_WORDS = 24 * 1024  # of panels: with the next block's source, this fits a second-level cache
+# Deep blocks read stored rows of outputs from end to end. Across rows of inputs, wide blocks read longer pieces.
+_DEEPEST, _DEEPEST_ACROSS = 4096, 768
 _WIDEST = 128  # columns in a block
 _SWEPT_ROWS = 8 * ROWS  # that meet all of a block's panels before the next rows do
 _TASK_ROWS = 128  # at least, where rows are shared out: each task unpacks the weights again
@@ -37,17 +39,28 @@ class _Plan(NamedTuple):
     deepest: int  # groups in a block
 
 
+def _has_codes(b: Matrix) -> bool:
+    """Whether its stored codes can be multiplied. On the way back their groups run across the depth."""
+    return b.bits <= 8 and b.transposed
+
+
 def _plan(bits: int, b: Matrix, depth: int) -> tuple[_Plan, int]:
     """With the scratch memory that it needs."""
-    from_floats = bits != b.bits or bits == WIDE or not b.transposed
-    # Deep blocks read rows of outputs from end to end. Rows of inputs are better read in long pieces.
-    deepest = ceil_div(depth, ceil_div(depth, 4096 if b.transposed else 768) * GROUP)
+    from_floats = not _has_codes(b)
+    deepest = ceil_div(depth, ceil_div(depth, _DEEPEST if b.transposed else _DEEPEST_ACROSS) * GROUP)
     pack = packer(b.kind, b.transposed, F32_TILE).address() if from_floats else 0
     words = GROUP // per_word(bits) * COLUMNS
-    plan = _Plan(
-        unpacker(bits, from_floats).address(), pack, sweeper(bits).address(), group_words(bits), words, deepest
-    )
+    unpack, sweep = unpacker(bits, from_floats).address(), sweeper(bits).address()
+    plan = _Plan(unpack, pack, sweep, group_words(bits), words, deepest)
     return plan, 4 * (GROUP * _WIDEST + max(_BLOCK_WORDS, deepest * (words + 2 * COLUMNS)))
+
+
+@inlined
+def _panel_ahead(b: MatrixTable, source: Source, block: Region, column: int, wanted: bool) -> Ahead:
+    """The weights of the panel at `column`, at the depth of a block."""
+    if b.transposed:
+        return Ahead(source.values + column * b.row_bytes, LINE, wanted * COLUMNS * b.row_bytes // LINE)
+    return Ahead(source.values + block.start * b.row_bytes + column * b.bits // 8, b.row_bytes, wanted * block.depth)
 
 
 @inlined
@@ -67,22 +80,11 @@ def _multiply(
             call(plan.unpack, plan.pack, source, block, panels, spare)
             for top in range(0, out.rows, height):
                 rows = window(x, top, 0, k // GROUP * plan.group_words, ceil_div(deep, GROUP) * plan.group_words)
-                for column in range(0, block.columns, COLUMNS):
-                    later, fetching = block.left + width + column, top + height >= out.rows
-                    if b.transposed:
-                        ahead = Ahead(
-                            source.values + later * b.row_bytes, LINE, fetching * COLUMNS * b.row_bytes // LINE
-                        )
-                    else:
-                        ahead = Ahead(
-                            source.values + start * b.row_bytes + later * b.bits // 8, b.row_bytes, fetching * deep
-                        )
-                    part = window(
-                        out, top, min(height, out.rows - top), left + column, min(COLUMNS, block.columns - column)
-                    )
-                    before = addend + (top * out.stride + left + column if addend else 0)
-                    panel = panels[column // COLUMNS]
-                    call(plan.sweep, rows, panel, panel + words, part, before, ahead)
+                for column in range(left, left + block.columns, COLUMNS):
+                    part = window(out, top, min(height, out.rows - top), column, min(COLUMNS, out.columns - column))
+                    panel, before = panels[(column - left) // COLUMNS], top * out.stride + column if addend else 0
+                    ahead = _panel_ahead(b, source, block, region.left + column + width, top + height >= out.rows)
+                    call(plan.sweep, rows, panel, panel + words, part, addend + before, ahead)
         addend = out.data
 
 
@@ -120,13 +122,11 @@ def _queue(
     groups = len(offsets) - 1
     busy = groups if grouped_depth else min(groups, len(x))
     rows = len(out) // busy
-    wanted = ceil_div(
-        threads.count() * (1 if rows <= _SWEPT_ROWS else 4), busy
-    )  # nothing is fetched for a task's start
-    # A task with few columns would read its many rows for little work.
+    # Nothing fetches a task's first weights ahead, and one with few columns would read many rows for little work.
+    wanted = ceil_div(threads.count() * (1 if rows <= _SWEPT_ROWS else 4), busy)
     column_tasks = min(wanted, ceil_div(b.columns, _WIDEST if rows >= 2 * _TASK_ROWS else COLUMNS))
     row_tasks = max(min(ceil_div(wanted, column_tasks), rows // _TASK_ROWS), 1)
-    plan, scratch = _plan(bits, b, min(b.rows, 768) if grouped_depth else b.rows)
+    plan, scratch = _plan(bits, b, min(b.rows, _DEEPEST_ACROSS) if grouped_depth else b.rows)
     _integer_product(
         busy * row_tasks * column_tasks, scratch=scratch, wait=wait,
         stream=0 if plan.pack else streamer(bits).address(),
@@ -138,9 +138,9 @@ def _queue(
 def integer_bits(b: Matrix, *, gradient: bool) -> int | None:
     """The bits in which b is multiplied under bf16 precision, or None where a float product is the faster.
 
-    Floats are rounded to bytes only for gradients, which are noisy anyway. The loss never sees them.
+    Floats are rounded to bytes only for a gradient, where that is far less than the noise of a batch.
     """
-    if b.bits <= 8 and b.transposed:
+    if _has_codes(b):
         return b.bits
     if AVX2 and not HAS_BF16 and not decoding() and min(b.rows, b.columns) >= _SMALLEST:
         return 8 if gradient else WIDE

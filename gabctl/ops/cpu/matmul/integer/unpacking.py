@@ -89,7 +89,7 @@ def code_words(code: Code, bits: int, source: Any, rows: list[Any], group: Any) 
         return _load_transposed(code, address, rows, octets)
 
     # Each load is transposed while the one before it is multiplied, or the processor would wait for it.
-    for loaded, _ in pairwise(chain(map(load, range(0, size, length * bits)), [None])):
+    for loaded, _ in pairwise(chain(map(load, range(0, size, length * bits)), [[]])):
         for word, (run, _) in zip(loaded, pairs, strict=True):
             for pick in _picks(bits):
                 parts = []
