@@ -166,7 +166,7 @@ def rows() -> list[Row]:
         for way in ("eager", "compiled")
     ]
     figure = Figure(f"{SMOLLM2_135M.title}: DPO with LoRA", "pairs/s", 3)
-    return [Row("dpo", [figure], Contender("gabctl", _in_gabctl), rivals, _timed_pairs, rounds=3)]
+    return [Row("dpo", [figure], Contender("gabctl", _in_gabctl), rivals, _timed_pairs, rounds=3, in_turn=True)]
 
 
 def main(arguments: list[str]) -> None:
