@@ -27,9 +27,9 @@ environment variables.
 | RECIPE | A TOML file or the name of a built-in one; see [Recipes](recipes.md) |"""
 
 _USING_RECIPES = """\
-A recipe is a TOML file that describes a run of `pretrain` or `finetune`. Every key has a default, and an unknown key is
-an error. A fine-tuning recipe has no `[model]` table, because the shape comes from `--from`. Without a recipe,
-`finetune` and `pretrain --from` run `auto`.
+A recipe is a TOML file that describes a training run. Every key has a default, and an unknown key is an error. A
+fine-tuning recipe has no `[model]` table, because the shape comes from `--from`. Without a recipe, a command with
+`--from` runs `auto`.
 
 ```
 gabctl recipe show mini > mine.toml                  # start from a built-in one

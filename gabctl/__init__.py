@@ -4,7 +4,7 @@ lazy from pathlib import Path
 
 lazy from gabctl.infer.model import Device, Dtype, Model
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 
 def load(model: str | Path | None = None, *, dtype: Dtype | None = None, device: Device = "auto") -> Model:
