@@ -1,7 +1,6 @@
 """`gabctl grpo`, mostly on a model that wavers between "yes", "no" and going on for ever."""
 
 import json
-import os
 import random
 import time
 from dataclasses import replace
@@ -14,7 +13,7 @@ from gabctl.formats import StoredModel, read_model, write_safetensors
 from gabctl.model import FAMILIES, initial_weights, preset
 from gabctl.train.grpo.rewards import advantages
 from gabctl.train.grpo.rows import Group, micro_batches
-from tests.conftest import FIXTURES
+from tests.conftest import FIXTURES, spawn
 from tests.infer import models
 from tests.train.conftest import column, metrics, resolved, sets, steps_logged, tensor_bytes, wait_for, write_records
 
@@ -177,15 +176,15 @@ def test_a_killed_run_ends_with_the_same_bytes(gabctl, start, grpo, chaotic, run
 
 def test_two_workers_learn_what_one_does(gabctl, grpo, run, reward):
     line = *grpo, *reward("return reply == 'no'"), *sets(train_steps=3, train_micro_tokens=32)
-    gabctl(*line, "--workers", 2)
+    spawn(*line, "--workers", 2, cwd=run.parent)  # a process can join only one group of workers
     gabctl(*line, "-o", "alone")
     assert samples(run) == samples(run.with_name("alone"))
     np.testing.assert_allclose(*(column(one, "gradient_norm")[1:] for one in (run, run.with_name("alone"))), 1e-4)
 
 
-def test_a_fault_on_another_worker_is_told_by_the_leader(gabctl, grpo, run, reward):
-    flags = reward("import os", f"return 1 if os.getpid() == {os.getpid()} else None")
-    assert "returned None" in gabctl(*grpo, *flags, "--workers", 2, status=2).stderr
+def test_a_fault_on_another_worker_is_told_by_the_leader(grpo, run, reward):
+    flags = reward("import os", "return None if 'MLX_RANK' in os.environ else 1")
+    assert "returned None" in spawn(*grpo, *flags, "--workers", 2, status=2, cwd=run.parent).stderr
 
 
 @pytest.mark.parametrize("family", sorted(FAMILIES))

@@ -115,7 +115,9 @@ class Grpo(Method):
         if not self._train:
             raise InputError(f"no question leaves room for a reply in the context of {context:,} tokens. Shorten them.")
         notes.append((logging.INFO, f"{len(self._train):,} questions are trained on, and {len(self._val):,} held out."))
-        longest = min(max(len(question.ids) for question in self._train + self._val) + self._settings.max_tokens, context)
+        longest = min(
+            max(len(question.ids) for question in self._train + self._val) + self._settings.max_tokens, context
+        )
         self._sampling = Sampling(self._vocabulary, config, longest, self._reward)
         self.held_bytes = self._sampling.cache_bytes
         return longest
