@@ -10,13 +10,13 @@ import random
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import combinations, islice
 from pathlib import Path
 
 from benchmarks import peers
-from benchmarks.harness import CACHE, GABCTL, Contender, Figure, Finished, Measure, Row, run_command, warmed
+from benchmarks.harness import CACHE, GABCTL, Contender, Figure, Finished, Measure, Row, run_command
 from benchmarks.open_models import SMOLLM2_135M
 from gabctl.demo.corpus import unseen_questions
 lazy from benchmarks import trl_grpo
@@ -25,13 +25,15 @@ lazy from gabctl.train.recipe.grpo_table import GrpoSettings
 lazy from gabctl.train.session import Sitting, open_session
 
 FOLDER = CACHE / "rewards"
-_TIMED_STEPS = 6
+_TIMED_STEPS = 3
+_TIMED_REPLY = 64  # the most tokens; a longer limit costs TRL more, since it pads every reply to the longest
 
 
 def _written(name: str, records: Iterable[tuple[str, str]]) -> Path:
     FOLDER.mkdir(parents=True, exist_ok=True)
     lines = (json.dumps({"question": question, "answer": answer}) + "\n" for question, answer in records)
-    (path := FOLDER / f"{name}.jsonl").write_text("".join(lines))
+    if not (path := FOLDER / f"{name}.jsonl").exists():
+        path.write_text("".join(lines))
     return path
 
 
@@ -48,41 +50,35 @@ def _unseen_by_demo() -> list[Path]:
     return [_written("stories", asked[0::2]), _written("sums", asked[1::2])]
 
 
-def _in_gabctl() -> Measure:
-    """Replies a second over the first steps of a run, by its own clock."""
-
-    def measure() -> float:
-        changes = f"train.from={SMOLLM2_135M.folder()}", f"data.path={_largest()[0]}", "data.val_fraction=0"
-        lines, request = [], Request("grpo", "auto", [*changes, f"train.steps={_TIMED_STEPS}"])
-        with tempfile.TemporaryDirectory(dir=CACHE) as run, open_session(request, Sitting(Path(run))) as session:
-            session.train(lines.append)
-        settings = session.job.recipe.grpo
-        return _TIMED_STEPS * settings.questions_per_step * settings.group_size / lines[-1]["seconds"]
-
-    return warmed(measure)
+def _in_gabctl(steps: int) -> float:
+    """The seconds of a run's first steps, by its own clock."""
+    changes = f"train.from={SMOLLM2_135M.folder()}", f"data.path={_largest()[0]}", "data.val_fraction=0"
+    lines, request = [], Request("grpo", "auto", [*changes, f"train.steps={steps}", f"grpo.max_tokens={_TIMED_REPLY}"])
+    with tempfile.TemporaryDirectory(dir=CACHE) as run, open_session(request, Sitting(Path(run))) as session:
+        session.train(lines.append)
+    return lines[-1]["seconds"]
 
 
-def _in_trl(**options: object) -> Measure:
-    return trl_grpo.training(SMOLLM2_135M.folder(), _largest()[0], GrpoSettings(), _TIMED_STEPS, options)
+def _in_trl(continuous: bool, steps: int) -> float:
+    shape = GrpoSettings(max_tokens=_TIMED_REPLY)
+    return trl_grpo.training_seconds(SMOLLM2_135M.folder(), _largest()[0], shape, steps, continuous=continuous)
+
+
+def _rate(seconds_of: Callable[[int], float]) -> Measure:
+    """Replies a second, after a run of one step to warm up."""
+    seconds_of(1)
+    replies = _TIMED_STEPS * GrpoSettings().questions_per_step * GrpoSettings().group_size
+    return lambda: replies / seconds_of(_TIMED_STEPS)
 
 
 def rows() -> list[Row]:
-    ways = {
-        "padded batches": {},
-        "micro-batches of one group": {"micro_batches": 4},
-        "continuous batching": {"use_transformers_continuous_batching": True},
-    }
+    name, absent = f"TRL {peers.best_precision()}", peers.not_installed("trl")
     rivals = [
-        Contender(
-            f"TRL {peers.best_precision()}, {way}",
-            partial(_in_trl, **options),
-            peers.PYTORCH,
-            peers.not_installed("trl"),
-        )
-        for way, options in ways.items()
+        Contender(f"{name}, {way}", partial(_rate, partial(_in_trl, continuous)), peers.PYTORCH, absent)
+        for way, continuous in (("padded sampling", False), ("continuous batching", True))
     ]
     figure = Figure(f"{SMOLLM2_135M.title}: GRPO with LoRA", "replies/s", 5)
-    return [Row("grpo", [figure], Contender("gabctl", _in_gabctl), rivals, SMOLLM2_135M.folder, rounds=2)]
+    return [Row("grpo", [figure], Contender("gabctl", partial(_rate, _in_gabctl)), rivals, _largest, rounds=1)]
 
 
 def main(arguments: list[str]) -> None:

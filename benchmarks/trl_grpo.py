@@ -10,7 +10,7 @@ from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import GRPOConfig, GRPOTrainer
 
-from benchmarks.harness import CACHE, Measure, seconds
+from benchmarks.harness import CACHE, seconds
 from benchmarks.peers import best_precision
 from benchmarks.pytorch import DTYPES
 from gabctl import threads
@@ -27,28 +27,20 @@ def _reward(completions: list[Any], answer: list[str], **_: object) -> list[floa
     ]
 
 
-def training(folder: Path, questions: Path, shape: GrpoSettings, steps: int, options: dict[str, Any]) -> Measure:
-    """Replies a second over the first steps of a run. It has no reference model, and computes no activation twice."""
+def training_seconds(folder: Path, questions: Path, shape: GrpoSettings, steps: int, *, continuous: bool) -> float:
+    """It has no reference model and computes no activation twice. A micro-batch of one group has little padding."""
     torch.set_num_threads(threads.count())
     records = [json.loads(line) for line in questions.read_text().splitlines()]
     data = Dataset.from_list([{"prompt": [{"role": "user", "content": one["question"]}], **one} for one in records])
-    replies, parts = shape.questions_per_step * shape.group_size, options.pop("micro_batches", 1)
     settings = GRPOConfig(
-        str(CACHE / "trl-grpo"), max_steps=steps, per_device_train_batch_size=replies // parts,
-        gradient_accumulation_steps=parts, num_generations=shape.group_size, max_completion_length=shape.max_tokens,
-        temperature=shape.temperature, learning_rate=_LEARNING_RATE, use_cpu=True, bf16=best_precision() == "bf16",
-        activation_checkpointing=False, optim="adamw_torch_fused", save_strategy="no", logging_strategy="no",
-        disable_tqdm=True, loss_type="dr_grpo", pad_to_multiple_of=None,
-        transformers_continuous_batching_config=_PAGES, **options,
+        str(CACHE / "trl-grpo"), max_steps=steps, per_device_train_batch_size=shape.group_size, loss_type="dr_grpo",
+        gradient_accumulation_steps=shape.questions_per_step, num_generations=shape.group_size,
+        max_completion_length=shape.max_tokens, temperature=shape.temperature, learning_rate=_LEARNING_RATE,
+        use_cpu=True, bf16=best_precision() == "bf16", activation_checkpointing=False, optim="adamw_torch_fused",
+        save_strategy="no", logging_strategy="no", disable_tqdm=True, pad_to_multiple_of=None,
+        use_transformers_continuous_batching=continuous, transformers_continuous_batching_config=_PAGES,
     )  # fmt: skip
-
-    def measure() -> float:
-        model = AutoModelForCausalLM.from_pretrained(folder, dtype=DTYPES[best_precision()])
-        adapters, tokenizer = (
-            LoraConfig(r=16, lora_alpha=16, target_modules="all-linear"),
-            AutoTokenizer.from_pretrained(folder),
-        )
-        trainer = GRPOTrainer(model, _reward, settings, data, processing_class=tokenizer, peft_config=adapters)
-        return steps * replies / seconds(trainer.train)
-
-    return measure
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=DTYPES[best_precision()])
+    adapters = LoraConfig(r=16, lora_alpha=16, target_modules="all-linear")
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    return seconds(GRPOTrainer(model, _reward, settings, data, processing_class=tokenizer, peft_config=adapters).train)
