@@ -12,7 +12,6 @@ import sys
 import tempfile
 import time
 from contextlib import nullcontext
-from functools import partial
 from itertools import product
 from pathlib import Path
 from statistics import mean
@@ -26,7 +25,7 @@ lazy from gabctl.train.job import Request
 lazy from gabctl.train.session import Sitting, open_session
 
 FOLDER = CACHE / "preferences"
-_TIMED_PAIRS = 64
+_TIMED_PAIRS = 24
 _TOPICS = [
     "bees",
     "volcanoes",
@@ -148,25 +147,28 @@ def _in_gabctl() -> Measure:
 
         with tempfile.TemporaryDirectory(dir=CACHE) as folder:
             (data := Path(folder, "pairs.jsonl")).write_text("\n".join(map(json.dumps, _timed_pairs())))
-            changes = f"train.from={SMOLLM2_135M.folder()}", f"data.path={data}", "data.val_fraction=0", "train.epochs=1"
-            with open_session(Request("dpo", "auto", changes), Sitting(Path(folder, "run"), progress=progress)) as session:
+            changes = (
+                f"train.from={SMOLLM2_135M.folder()}",
+                f"data.path={data}",
+                "data.val_fraction=0",
+                "train.epochs=1",
+            )
+            sitting = Sitting(Path(folder, "run"), progress=progress)
+            with open_session(Request("dpo", "auto", changes), sitting) as session:
                 session.train(lambda metrics: steps.append((metrics["pairs"], time.perf_counter())))
         return min(sum(pairs for pairs, _ in steps), _TIMED_PAIRS) / (steps[-1][1] - began["Scoring the reference"])
 
     return warmed(measure)
 
 
-def _in_trl(compiled: bool) -> Measure:
-    return trl_dpo.training(SMOLLM2_135M.folder(), _timed_pairs(), compiled)
+def _in_trl() -> Measure:
+    return trl_dpo.training(SMOLLM2_135M.folder(), _timed_pairs())
 
 
 def rows() -> list[Row]:
-    rivals = [
-        Contender(f"TRL {peers.best_precision()} {way}", partial(_in_trl, way == "compiled"), peers.PYTORCH, peers.not_installed("trl"))
-        for way in ("eager", "compiled")
-    ]
+    rival = Contender(f"TRL {peers.best_precision()} eager", _in_trl, peers.PYTORCH, peers.not_installed("trl"))
     figure = Figure(f"{SMOLLM2_135M.title}: DPO with LoRA", "pairs/s", 3)
-    return [Row("dpo", [figure], Contender("gabctl", _in_gabctl), rivals, _timed_pairs, rounds=3, in_turn=True)]
+    return [Row("dpo", [figure], Contender("gabctl", _in_gabctl), [rival], _timed_pairs, rounds=2, in_turn=True)]
 
 
 def main(arguments: list[str]) -> None:

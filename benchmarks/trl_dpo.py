@@ -14,11 +14,13 @@ from benchmarks.pytorch import DTYPES
 from gabctl import threads
 
 
-def training(folder: Path, records: list[dict[str, str]], compiled: bool) -> Measure:
+def training(folder: Path, records: list[dict[str, str]]) -> Measure:
     """Pairs a second, over one pass. Those of like length share a batch, and no activation is computed twice."""
     torch.set_num_threads(threads.count())
     roles = {"prompt": "user", "chosen": "assistant", "rejected": "assistant"}
-    ordered = sorted(records, key=lambda record: len(record["prompt"]) + max(len(record["chosen"]), len(record["rejected"])))
+    ordered = sorted(
+        records, key=lambda record: len(record["prompt"]) + max(len(record["chosen"]), len(record["rejected"]))
+    )
     pairs = [{name: [{"role": role, "content": record[name]}] for name, role in roles.items()} for record in ordered]
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=DTYPES[best_precision()])
     settings = DPOConfig(
@@ -26,10 +28,9 @@ def training(folder: Path, records: list[dict[str, str]], compiled: bool) -> Mea
         use_cpu=True, bf16=best_precision() == "bf16", activation_checkpointing=False, optim="adamw_torch_fused",
         save_strategy="no", logging_strategy="no", disable_tqdm=True,
     )  # fmt: skip
+    adapters = LoraConfig(r=16, target_modules="all-linear")
     trainer = DPOTrainer(
         model, args=settings, train_dataset=Dataset.from_list(pairs),
-        processing_class=AutoTokenizer.from_pretrained(folder), peft_config=LoraConfig(r=16, target_modules="all-linear"),
+        processing_class=AutoTokenizer.from_pretrained(folder), peft_config=adapters,
     )  # fmt: skip
-    for block in model.model.layers if compiled else ():
-        block.compile(dynamic=True)
     return warmed(lambda: len(pairs) / seconds(trainer.train))

@@ -111,7 +111,7 @@ class Dpo(Method):
     def prepare(self, trainer: Trainer, start: str) -> None:
         """Only the pairs that the run will come to are scored."""
         recipe, run, row = trainer.recipe, self._sources.run, trainer.recipe.train.longest_context
-        key = repr((self.data.fingerprints, start, recipe.model, recipe.train.precision))
+        key = repr((self.data.fingerprints, start, recipe.model, recipe.train.precision, recipe.train.longest_row))
         self._reference = Reference(sum(map(len, self._pairs)), key, run)
         count = min(recipe.train.steps * (recipe.train.tokens_per_step // row), self._train.count)
         train, val = map(self._feed.block, range(count)), self._val.sample(row, recipe.train.eval_tokens)

@@ -11,16 +11,8 @@ from gabctl.train.recipe import Recipe
 
 
 class TaughtBatch(NamedTuple):
-    """A `Batch`, with the teacher's final states in place of its logits, which are many times as large."""
-
-    ids: mx.array
-    targets: mx.array
-    starts: mx.array | None
-    real: mx.array | None
-    shared: mx.array | None
-    most_scored: int
-    holes: mx.array | None
-    states: mx.array
+    tokens: Batch
+    states: mx.array  # the teacher's final ones, in place of its logits, which are many times as large
 
 
 class Distillation(NextToken):
@@ -31,17 +23,17 @@ class Distillation(NextToken):
     def taught(self, batch: Batch) -> TaughtBatch:
         states = self._teacher.hidden(batch)
         mx.async_eval(states)  # so that a GPU lets go of the teacher's activations before the student's build up
-        return TaughtBatch(*batch, states)
+        return TaughtBatch(batch, states)
 
     def loss(
         self, model: Transformer, batch: Batch | TaughtBatch, scale: mx.array, seed: mx.array
     ) -> tuple[mx.array, ops.Tree, ops.RoutingStats | None]:
         """The run's `loss` stays the cross-entropy, which can be set beside `val_loss`."""
         assert isinstance(batch, TaughtBatch)
-        h, routing = model.training_states(Batch(*batch[:-1]), self._capacity_factor, seed)
-        targets = batch.targets.flatten()
-        states, _ = ops.scored_only(batch.states, targets, batch.most_scored)
-        h, targets = ops.scored_only(h, targets, batch.most_scored)
+        h, routing = model.training_states(batch.tokens, self._capacity_factor, seed)
+        targets = batch.tokens.targets.flatten()
+        states, _ = ops.scored_only(batch.states, targets, batch.tokens.most_scored)
+        h, targets = ops.scored_only(h, targets, batch.tokens.most_scored)
         teacher = ops.Teacher(states, self._teacher.output, self._teacher.precision, self._share)
         loss, cross_entropy, kl = ops.distillation(h, model.output, targets, scale, model.precision, teacher)
         return loss, {"loss": cross_entropy, "teacher_kl": kl}, routing

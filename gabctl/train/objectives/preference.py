@@ -16,15 +16,9 @@ _FEWEST_SLOTS = 32  # a GPU compiles the step again for each number of them
 
 
 class PairBatch(NamedTuple):
-    """A `Batch` whose pairs each have a slot. Slots to spare are not `used`."""
+    """Each pair has a slot. Slots to spare are not `used`."""
 
-    ids: mx.array
-    targets: mx.array
-    starts: mx.array | None
-    real: mx.array | None
-    shared: mx.array | None
-    most_scored: int
-    holes: mx.array | None
+    tokens: Batch
     replies: mx.array  # int32 [rows, length]: twice the slot, plus 1 in a rejected reply; -1 where nothing is scored
     reference: mx.array  # [slots, 2]: the reference model's log-probabilities
     used: mx.array  # bool [slots]
@@ -40,7 +34,7 @@ def pair_batches(groups: Sequence[Sequence[Row]], reference: np.ndarray) -> list
         used = np.arange(max(1 << (len(numbers) - 1).bit_length(), _FEWEST_SLOTS)) < len(numbers)
         own = np.pad(reference[numbers], ((0, len(used) - len(numbers)), (0, 0))).astype(np.float32)
         batches.append(
-            PairBatch(*stacked(rows), mx.array(replies), mx.array(own), mx.array(used.tolist()), chosen_length)
+            PairBatch(stacked(rows), mx.array(replies), mx.array(own), mx.array(used.tolist()), chosen_length)
         )
     return batches
 
@@ -56,7 +50,7 @@ class Preference:
         self, model: Transformer, batch: PairBatch, scale: mx.array, seed: mx.array
     ) -> tuple[mx.array, ops.Tree, ops.RoutingStats | None]:
         """The run's `loss` leaves out the chosen replies' cross-entropy, so that it starts at ln 2."""
-        logprobs, routing = model.training_logprobs(Batch(*batch[:-4]))
+        logprobs, routing = model.training_logprobs(batch.tokens)
         belongs = batch.replies.flatten() == mx.arange(batch.reference.size)[:, None]
         replies = mx.where(belongs, logprobs.flatten(), 0).sum(axis=1).reshape(-1, 2)
         gains = replies - batch.reference
