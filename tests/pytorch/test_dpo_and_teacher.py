@@ -43,8 +43,8 @@ def models(tmp_path_factory):
     return folders
 
 
-def assert_same(objective, batches, folder, their_model, their_loss):
-    stored, count = read_model(folder), sum(map(objective.count, batches))
+def assert_same(objective, batches, count, folder, their_model, their_loss):
+    stored = read_model(folder)
     weights = {name: trainable(weight) for name, weight in stored.weights.items()}
 
     def own(weights, *arrays):
@@ -84,7 +84,7 @@ def test_dpo_equals_trls(models, tmp_path, backend, uncompiled, sft_weight):
     numbers, logprobs = reply_logprobs(loaded.transformer, rows)
     batches = pair_batches([[row] for row in rows], logprobs[np.argsort(numbers)])
     objective = Preference(load_recipe("auto", ["dpo.beta=0.2", f"dpo.sft_weight={sft_weight}"]))
-    assert_same(objective, batches, models[0], policy, their_loss)
+    assert_same(objective, batches, sum(map(objective.count, batches)), models[0], policy, their_loss)
 
 
 @pytest.mark.parametrize("share", [1.0, 0.6])
@@ -104,4 +104,4 @@ def test_the_teachers_divergence_equals_trls_forward_kl(models, backend, uncompi
 
     objective = Distillation(load_recipe("auto", [f"train.teacher_share={share}"]), load_model(models[1]).transformer)
     batch = objective.taught(Batch(mx.array(ids[:, :-1]), mx.array(targets), most_scored=32))
-    assert_same(objective, [batch], models[0], student, share * kl + (1 - share) * hard)
+    assert_same(objective, [batch], objective.count(batch.tokens), models[0], student, share * kl + (1 - share) * hard)
