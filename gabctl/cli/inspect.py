@@ -69,8 +69,7 @@ def _inspect_run(run: Run, as_json: bool) -> None:
         **{name: run.metrics.recent(name) for name in _RECENT},
         "checkpoints": len(run.checkpoints()),
     }
-    has_shards = not run.setting("data", "files") or run.identity().shards
-    data = [str(path) for path in (run.data() if has_shards else run.setting("data", "files"))]
+    data = [str(path) for path in (run.data() if run.has_shards() else run.setting("data", "files"))]
     warnings = run.metrics.warnings()
     if as_json:
         output.print_json(model | state | {"data": data, "model": model.get("path"), "warnings": warnings})

@@ -19,7 +19,7 @@ lazy from gabctl.train.job import Request, resolve
 lazy from gabctl.train.loop import DivergedError
 lazy from gabctl.train.recipe import Recipe, load_recipe, toml_value
 lazy from gabctl.train.session import Sitting, open_session
-lazy from gabctl.train.sweep import Standing, Trial, as_changes, combinations, ranking, run_name
+lazy from gabctl.train.sweep import Standing, Trial, as_changes, combinations, ranking, require_held_out, run_name
 
 EXAMPLES = {
     "sweep": "gabctl sweep mini --set optimizer.lr=5e-4,1.5e-3,5e-3 --set train.steps=300\n"
@@ -124,8 +124,16 @@ def sweep(
     folder = folder or Path("runs", f"{Path(recipe or kind).stem}-sweep")
     runs = [(values, Request(kind, name, [*fixed, *flags, *as_changes(values)])) for values in grid]
 
+    vocabularies = set()
     for values, request in runs:  # so that a bad value is refused now, not hours later
         job = resolve(request, progress=output.progress, dry=True)
+        require_held_out(job.recipe)
+        vocabularies.add((vocabulary := job.parameters.model.vocabulary) and vocabulary.fingerprint)
+        if len(vocabularies) > 1:
+            raise InputError(
+                "these runs differ in their vocabulary, so their losses cannot be compared. Train each on its own,"
+                " and compare their bits per byte with `gabctl eval DATA -m RUN -m RUN`."
+            )
         if dry_run:
             plan = {"run": str(folder / run_name(values)), "values": values, "steps": job.recipe.train.steps}
             output.print_json(plan) if as_json else print(output.inert(f"{plan['run']}: {plan['steps']:,} steps"))
@@ -150,7 +158,8 @@ def sweep(
             trials.append(Trial(values, Run(place), None))
             continue
         if not (outcome and outcome.finished):
-            output.say(f"Stopped in run {number} of {len(runs)}. Run the same command to resume.")
+            again = "Run the same command" + " without --restart" * restart
+            output.say(f"Stopped in run {number} of {len(runs)}. {again} to resume.")
             raise typer.Exit(130 if outcome and outcome.interrupted else 0)
         stop_after = stop_after and stop_after - outcome.steps_run
         trials.append(Trial.finished(values, place))

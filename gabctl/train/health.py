@@ -49,7 +49,8 @@ class Health(msgspec.Struct):
     since: dict[str, int] = {}  # the first step of each fault that has lasted until now
     stretch: _Stretch = msgspec.field(default_factory=_Stretch)
     first_load: Load = []
-    lowest_loss: float | None = None
+    first_loss: float | None = None
+    lowest_loss: float | None = None  # of a stretch
     lowest_held_out: HeldOut | None = None
 
 
@@ -75,7 +76,7 @@ class Examiner:
         for fault, cause, change in found:
             if not {fault, "diverged"} & set(health.said):  # whatever follows a divergence is only its symptom
                 health.said.append(fault)
-                new[fault] = f"{cause}. Train again with --restart --set {change}"
+                new[fault] = f"{cause}. Train again with --restart-if-changed --set {change}"
         return new
 
     def _lasts(self, fault: str, present: bool, steps: int) -> bool:
@@ -93,8 +94,8 @@ class Examiner:
         stretch.dropped += line.get("dropped", 0)
         if load:
             stretch.load, health.first_load = np.add(stretch.load or 0, load).tolist(), health.first_load or load
-        if health.lowest_loss is None:
-            health.lowest_loss = line["loss"]
+        if health.first_loss is None:
+            health.first_loss = line["loss"]
 
     def _end_stretch(self, line: Metrics) -> Iterator[Finding]:
         stretch, self.health.stretch = self.health.stretch, _Stretch()
@@ -106,14 +107,11 @@ class Examiner:
             yield from self._routing(load, stretch.dropped / stretch.steps)
 
     def _diverged(self, loss: float) -> Iterator[Finding]:
-        lowest = self.health.lowest_loss or 0.0
-        if loss > 1.1 * lowest + 0.5:
-            lr = min(self._recipe.optimizer.lr / 3, self._usual_lr)
-            yield (
-                "diverged",
-                f"the loss has diverged: it was {lowest:.2f} and is now {loss:.2f}",
-                f"optimizer.lr={lr:.2g}",
-            )
+        """The first step is all there is to compare an early rise with. Its data may be easy, so its margin is wide."""
+        first, lowest = self.health.first_loss or 0.0, self.health.lowest_loss or loss
+        if loss > min(first + 2, 1.1 * lowest + 0.5):
+            cause = f"the loss has diverged: it was {min(first, lowest):.2f} and is now {loss:.2f}"
+            yield "diverged", cause, f"optimizer.lr={min(self._recipe.optimizer.lr / 3, self._usual_lr):.2g}"
         self.health.lowest_loss = min(lowest, loss)
 
     def _routing(self, load: np.ndarray, dropped: float) -> Iterator[Finding]:

@@ -12,16 +12,18 @@ from urllib.parse import quote
 import msgspec
 import numpy as np
 
+from gabctl.data import is_shard_folder, open_shards
 from gabctl.errors import InputError
 from gabctl.infer.estimates import Estimate, Ratio
 from gabctl.runs.folder import Run, read_versioned
 from gabctl.train.health import HeldOut
-from gabctl.train.recipe import parse_changes, toml_value
+from gabctl.train.recipe import Recipe, parse_changes, toml_value
 
 type Values = dict[str, object]  # by recipe key
 
 _MOST_RUNS = 1000
 _LONGEST_NAME = 120
+_HOLD_OUT = "Raise data.val_fraction, or shard with a larger --val-fraction"
 _SEED = "train.seed"
 _PIECE = re.compile(r""""(?:\\.|[^"\\])*"|'[^']*'|.""", re.DOTALL)
 
@@ -74,6 +76,13 @@ def run_name(values: Values) -> str:
     return name if len(name) <= _LONGEST_NAME else f"{name[:_LONGEST_NAME]}-{zlib.crc32(text.encode()):08x}"
 
 
+def require_held_out(recipe: Recipe) -> None:
+    data = recipe.data
+    folders = [Path(name) for name in (data.mix or [data.path]) if name and is_shard_folder(Path(name))]
+    if not (any(open_shards(folder).val.tokens for folder in folders) if folders else data.val_fraction):
+        raise InputError(f"nothing is held out to rank the runs by. {_HOLD_OUT}.")
+
+
 class Trial(NamedTuple):
     values: Values
     run: Run
@@ -85,10 +94,7 @@ class Trial(NamedTuple):
         try:
             return cls(values, run, read_versioned(run.held_out, HeldOut).ratio)
         except FileNotFoundError, msgspec.DecodeError:
-            raise InputError(
-                f"{folder} has no held-out losses to be ranked by. Give data with a held-out part, or raise"
-                " data.val_fraction, and pass --restart."
-            ) from None
+            raise InputError(f"{folder} has no held-out losses to be ranked by. {_HOLD_OUT}.") from None
 
 
 class Standing(NamedTuple):

@@ -115,8 +115,9 @@ def test_a_new_recipe_is_dense_when_there_is_too_little_text_or_time_for_experts
         return gabctl("recipe", "new", *flags, "--json").json["recipe"]["model"]["experts"]
 
     monkeypatch.setattr(fit_to_time, "tokens_per_second", lambda job: 10_000)
-    assert [experts("--size", "10.5M", "--time", time) for time in ("20m", "2h")] == [0, 8]
-    assert [experts("--size", "300k", "--data", text, *flag) for flag in ([], ["--mixture"])] == [0, 8]
+    assert [experts("--time", time) for time in ("1m", "20m")] == [0, 8]
+    little = "--time", "20m", "--data", text
+    assert [experts(*little, *flags) for flags in ([], ["--mixture"], ["--size", "300k"])] == [0, 8, 8]
 
 
 def test_a_time_is_filled_by_the_largest_model_that_gets_its_tokens(gabctl, monkeypatch):

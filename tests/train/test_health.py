@@ -68,6 +68,11 @@ def test_a_trained_models_experts_that_were_idle_from_the_start_are_not_dead():
     assert said(lambda step: {"block_load": [[0.6, 0.4, 0, 0] if step < 50 else [1, 0, 0, 0]]}) == ["dead_experts"]
 
 
+def test_an_easy_first_step_is_no_divergence_and_a_later_rise_is():
+    assert said(lambda step: {"loss": 1.2 if step == 1 else 2.2}) == []
+    assert said(lambda step: {"loss": 5 if step < 50 else 3 if step < 200 else 4.5}) == ["diverged"]
+
+
 def test_drops_that_pass_are_no_fault_and_nor_are_steps_that_route_nothing():
     assert said(lambda step: {"block_load": [[0.5, 0.5]], "dropped": 0.3 * (step < 150)} if step % 7 else {}) == []
 

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from gabctl.train.sweep import combinations, run_name
-from tests.train.conftest import column, exchanges, resolved, sets, tensor_bytes, write_records
+from tests.conftest import FIXTURES
+from tests.train.conftest import column, exchanges, resolved, sentences, sets, shard, tensor_bytes, write_records
 
 
 def lines(result):
@@ -70,6 +71,14 @@ def test_with_a_model_it_fine_tunes_and_holds_out_enough_to_rank_by(gabctl, base
     assert resolved(tmp_path / best["runs"][0])["train"]["from"].startswith(str(base))
     shutil.rmtree(tmp_path / "runs")
     assert "runs/pretrain-sweep/" in gabctl(*line, "--data", text, "--dry-run").text
+
+
+def test_runs_that_could_not_be_ranked_are_refused_before_any_is_trained(gabctl, tiny, text, tmp_path):
+    whole = shard(tmp_path / "whole", sentences(0, 50), "--val-fraction", "0")
+    other = shard(tmp_path / "other", sentences(0, 50), vocab=FIXTURES / "tiny-moe")
+    for second, cause in (whole, "nothing is held out"), (other, "differ in their vocabulary"):
+        assert cause in gabctl("sweep", tiny, *sets(data_path=f"{text},{second}"), status=2).stderr
+    assert not (tmp_path / "runs").exists()
 
 
 def test_commas_inside_a_value_do_not_split_it_and_any_value_makes_a_folder_name():

@@ -39,7 +39,7 @@ _TEXT_ROWS, _LABEL_WIDTH = 9, 9
 def _panels(runs: Runs, points: int) -> Iterator[tuple[str, Lines]]:
     for title, names in _PANELS.items():
         lines = [(n, run[name].thinned(points)) for n, run in enumerate(runs.values()) for name in names if name in run]
-        if any(curve.y.any() for _, curve in lines):
+        if any(curve.y.any() or names != ("dropped",) for _, curve in lines):
             yield title, lines
 
 

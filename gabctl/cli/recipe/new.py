@@ -60,7 +60,7 @@ def new(
         Path | None, typer.Option("--data", metavar="DIR", help="The shard folder. Default: data/pretrain.")
     ] = None,
     dense: Annotated[
-        bool | None, typer.Option("--dense/--mixture", help="Default: a mixture, if it gets enough text to be better.")
+        bool | None, typer.Option("--dense/--mixture", help="Default: a mixture, or by the budget for --time alone.")
     ] = None,
     file: Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="Default: stdout.")] = None,
     force: ForceFlag = False,
@@ -82,7 +82,8 @@ def new(
     corpus, where = _corpus(data), ops.use_device(device).upper()
     sized = partial(fit_to_time.for_time, seconds) if seconds else sizing.for_size
     plan = sized(parameters, corpus, dense=bool(dense))
-    if too_little := dense is None and not sizing.mixture_pays(plan, corpus):
+    too_little = dense is None and not sizing.mixture_pays(plan, corpus)
+    if too_little and not parameters:  # with as many parameters, a dense model would be several times slower
         plan = sized(parameters, corpus, dense=True)
 
     tables = sizing.tables(plan, corpus)
@@ -91,7 +92,8 @@ def new(
     takes = plan.tokens_per_second and tokens / plan.tokens_per_second
     lines = [f"The faster recipe for {output.scaled(total, 'parameters')} and {output.scaled(tokens, 'tokens')}."]
     if too_little:
-        lines.append("It is dense, because experts need more text than it will see. --mixture overrides that.")
+        way_out = "Without --size, --time chooses a model that suits it" if parameters else "So this model is dense"
+        lines.append(f"Experts need more text than it will see. {way_out}.")
     if takes:
         lines.append(f"Its steps take about {output.duration(takes)} on the {where} that timed them.")
     if corpus.tokens and plan.tokens == sizing.MOST_PASSES * corpus.tokens:
