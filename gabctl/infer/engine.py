@@ -51,7 +51,7 @@ class Engine:
         return bool(self._running or self._waiting)
 
     def start(self, reply: Reply, *twins: Reply) -> None:
-        """`twins` have its prompt, and cannot be cancelled. Each is computed only once it draws another token."""
+        """`twins` have its prompt. Each is computed only from where it draws another token."""
         if twins:
             self._twins[reply] = twins
         self._waiting.append(reply)
@@ -63,8 +63,12 @@ class Engine:
         reply.end("cancelled")
         if reply in self._running:
             self._release(reply)
-        else:
+        elif reply in self._waiting:
             self._waiting.remove(reply)
+        if twins := self._twins.pop(reply, ()):
+            self.start(*twins)
+        others = {first: [twin for twin in twins if twin is not reply] for first, twins in self._twins.items()}
+        self._twins = {first: twins for first, twins in others.items() if twins}
 
     def step(self) -> None:
         """Give each running reply its next token or several, or read on in its prompt. The engine must be `busy`."""

@@ -77,6 +77,18 @@ def test_twins_draw_what_they_would_alone_and_what_they_share_is_computed_once(m
     assert len(set(map(tuple, alone[0]))) > 2
 
 
+def test_cancelling_a_reply_or_its_twin_leaves_the_other_twins_running(model):
+    engine, group = engine_for(model, 2), [Reply(model.vocabulary, prompts(20)[0], GREEDY) for _ in range(4)]
+    engine.start(*group)
+    for cancelled in group[2], group[0]:
+        engine.step()
+        engine.cancel(cancelled)
+    while engine.busy:
+        engine.step()
+    whole = models.uncached(model, prompts(20)[0], 8)
+    assert [reply.tokens for reply in group] == [whole[:2], whole, whole[:1], whole]
+
+
 def test_two_conversations_keep_their_caches_though_they_start_alike(model):
     engine, (system, first, second, more) = engine_for(model, 2), prompts(40, 10, 10, 5)
     finish(engine, system + first)
