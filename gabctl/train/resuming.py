@@ -3,6 +3,8 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from gabctl.runs.folder import Identity, Run
 from gabctl.train.recipe import Recipe, Tables, differences, overlay, read_tables, to_recipe, values
 from gabctl.train.recipe.schema import READING_KEYS
@@ -46,6 +48,13 @@ class RunSpec(NamedTuple):
                 table, name = key.split(".")
                 tables.setdefault(table, {})[name] = value
         return tables
+
+    def with_mended_reward(self, new: RunSpec) -> RunSpec:
+        """An unfinished run goes on with its reward function, even if that file's checksum has changed."""
+        old, now = self.recipe.grpo, new.recipe.grpo.reward
+        if old.reward.rpartition("@")[0] != now.rpartition("@")[0]:
+            return self
+        return self._replace(recipe=replace(self.recipe, grpo=replace(old, reward=now)))
 
     def changes(self, new: RunSpec) -> dict[str, str]:
         """How `new` differs, in all that can alter the result: a phrase for each key or input."""

@@ -132,6 +132,8 @@ def _resolve_for(run: RunWriter, request: Request, sitting: Sitting, workers: Wo
         if not earlier:
             raise
         job = resolved()  # the fault may lie in the old run's defaults, which suit another recipe or other data
+    if earlier and not run.model.exists():
+        earlier = earlier.with_mended_reward(job.spec)
     if earlier and (refusal := earlier.refusal(job.spec, extend=sitting.extend)):
         cause, advice = f"{run.folder} was started differently: {refusal[0]}.", refusal[1]
         if not sitting.restart_if_changed:

@@ -111,6 +111,7 @@ def test_a_faulty_reward_saves_and_names_the_example_and_goes_on_once_mended(gab
     assert cause in said and "question 8 ('Is 7 a number?')" in said
     mended = reward("return reply == 'no'")
     assert 0 < gabctl(*line, *mended, "--json").json["steps_run"] < 10
+    assert gabctl(*line, *mended, "--json").json["steps_run"] == 0
     gabctl(*line, *mended, "-o", "whole")
     assert_same_run(run, run.with_name("whole"))
     assert "grpo.reward was" in gabctl(*line, *reward("return 1"), "-o", "whole", status=2).stderr

@@ -70,7 +70,7 @@ class Grpo(Method):
         self._reward: Reward
         if function:
             self._reward = reward = UserReward(function)
-            self._settings = changed(settings, reward=self._noted(reward))
+            self._settings = changed(settings, reward=f"{reward.name}@{reward.checksum}")
         else:
             expected = [entry.expected.content for entry in entries if entry.expected]
             rule = settings.match or natural_rule(expected)
@@ -80,12 +80,6 @@ class Grpo(Method):
         fraction = None if recipe.data.val_fraction == "auto" else recipe.data.val_fraction
         self._held = held_out_prompts([entry.wording for entry in entries], fraction)
         self.data = Data(with_absolute_files(recipe.data, files), (fingerprint(entries, self._held),))
-
-    def _noted(self, reward: UserReward) -> str:
-        """A run that is not finished goes on with a function that has been mended."""
-        run, noted = self._sources.run, self._settings.reward
-        same_name = noted.rpartition("@")[0] == reward.name
-        return noted if same_name and not (run and run.model.exists()) else f"{reward.name}@{reward.checksum}"
 
     def plan(self, recipe: Recipe, config: ModelConfig, *, by_passes: bool) -> Recipe:
         settings, train = self._settings, recipe.train
