@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import pairwise, takewhile
+from itertools import pairwise
 from typing import NamedTuple
 
 import mlx.core as mx
 
 from gabctl import ops
+from gabctl.tokenizer.texts import shared_length
 from gabctl.train.objectives.policy_gradient import Rollouts
 
 _SHORTEST_GPU_ROW = 128
@@ -35,7 +36,8 @@ class _Token(NamedTuple):
 
 def _common(sequences: Sequence[Ids]) -> Ids:
     """What all of them open with."""
-    return tuple(ids[0] for ids in takewhile(lambda ids: len(set(ids)) == 1, zip(*sequences, strict=False)))
+    first, last = min(sequences, default=()), max(sequences, default=())
+    return first[: shared_length(first, last)]
 
 
 def _forked(group: Group) -> tuple[Ids, dict[Ids, float]]:
