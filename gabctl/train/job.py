@@ -3,12 +3,14 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import NamedTuple
 
 from msgspec.structs import replace as changed
 
 from gabctl.errors import InputError
-from gabctl.formats import Provenance, StoredModel, find_model, fingerprint, read_model
+from gabctl.formats import Provenance, StoredModel, find_model, fingerprint, open_model_file, read_model
+from gabctl.formats.provenance import tuned_to_chat
 from gabctl.model import GAB_1B, ModelConfig
 from gabctl.progress import ShowProgress, no_progress
 from gabctl.runs.folder import Identity, Kind
@@ -107,7 +109,7 @@ def resolve(
         config = inherited_config(base.config, tables, changes, notes)
     else:
         config = new_config(recipe.model, data.vocabulary.size if data.vocabulary else None, notes)
-    model = _model(method, config, base)
+    model = _model(method, config, base, recipe.train.start)
     recipe = changed(recipe, model=model_table(config, None if base else recipe.model), data=data.settings)
 
     # Each of these defaults depends on those before it.
@@ -135,13 +137,15 @@ def _with_start(recipe: Recipe, notes: Notes, *, needed: bool, dry: bool) -> tup
     return changed(recipe, train=changed(recipe.train, start=start)), base
 
 
-def _model(method: Method, config: ModelConfig, base: StoredModel | None) -> StoredModel:
+def _model(method: Method, config: ModelConfig, base: StoredModel | None, start: str) -> StoredModel:
     """The weights to start from, if any, with the config, vocabulary and origin that the result will have."""
     vocabulary = (base.vocabulary if base else None) or method.data.vocabulary
     if vocabulary and vocabulary.size > config.vocab:
         way_out = "Shard with the model's own vocabulary" if base else "Raise model.vocab, or leave it out"
         raise InputError(f"the data has {vocabulary.size:,} ids and the model only {config.vocab:,}. {way_out}.")
     provenance = Provenance()
-    if method.tunes:
+    if method.tunes and not method.teaches_chat:
+        provenance = Provenance(tuned_to_chat=tuned_to_chat(open_model_file(Path(start))))
+    elif method.tunes:
         vocabulary, provenance = vocabulary and vocabulary.tuned(), Provenance(tuned_to_chat=True)
     return replace(base or StoredModel(config, {}), config=config, vocabulary=vocabulary, provenance=provenance)

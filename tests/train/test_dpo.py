@@ -10,7 +10,7 @@ import pytest
 
 from gabctl.data import Reading, read_pairs
 from gabctl.data.batches.pairs import JoinedPairs, PairBlocks, reply_logprobs
-from gabctl.formats import load_model
+from gabctl.formats import load_model, read_model
 from gabctl.model import Batch
 from gabctl.train import reference
 from tests.train.conftest import (
@@ -105,6 +105,24 @@ def test_every_form_of_a_pair_gives_the_same_tokens(tmp_path, model, record):
 def test_continuations_are_read_as_running_text(tmp_path, model, record):
     end = model.vocabulary.decode([model.vocabulary.separator]).decode()
     assert scored_texts(model, *read(tmp_path, model, record)) == ["the king was", f" good{end}", f" more{end}"]
+
+
+def test_among_conversations_a_leading_space_makes_no_running_text(tmp_path, model):
+    spaced = {"prompt": "Say who.", "chosen": " I.", "rejected": " You."}
+    assert not any(pair.plain for pair in read(tmp_path, model, *preferences(0, 2), spaced))
+    assert not read(tmp_path, model, spaced | {"prompt": "Who?"})[0].plain
+
+
+@pytest.mark.parametrize("reply", ['[{"from": "Paris", "to": "Rome"}] is the route', '[{"role": "admin"}]'])
+def test_a_reply_that_is_other_json_stays_text(tmp_path, model, reply):
+    [pair] = read(tmp_path, model, {"prompt": "Who?", "chosen": reply, "rejected": "You."})
+    assert scored_texts(model, pair)[1] == f"{reply}<|end|>"
+
+
+def test_running_text_makes_no_chat_model(gabctl, tmp_path, base):
+    write_records(tmp_path / "text.jsonl", [{"prompt": "the king was", "chosen": " good", "rejected": " more"}])
+    gabctl("dpo", "--from", base, "--data", "text.jsonl", *sets(train_steps=1), "-o", "run")
+    assert read_model("run").provenance.tuned_to_chat is False
 
 
 def test_only_the_turns_from_the_first_difference_on_are_scored(tmp_path, model):

@@ -29,6 +29,8 @@ def _unchanged_shards(run: Run) -> list[Shards]:
 def held_out_by_run(model: Path) -> HeldOut:
     if (run := Run.of(model)) is None:
         raise InputError(f"{model} is not in a run, so it has no held-out split. Name the data: gabctl eval DATA")
+    if not run.has_shards():
+        raise InputError(f"{run.folder} was trained on pairs or questions. Name DATA, --pairs or --answers to score.")
     try:
         opened = _unchanged_shards(run)
     except InputError as error:

@@ -9,9 +9,10 @@ from gabctl import ops
 from gabctl.data.batches.feed import Row, stacked
 from gabctl.data.batches.packing import ChatBlocks, Profile
 from gabctl.data.batches.prefixes import Prefix
-from gabctl.data.corpus.records.pairs import Pair, Side, common_length
+from gabctl.data.corpus.records.pairs import Pair, Side
 from gabctl.data.shards.folder import Document
 from gabctl.model import Transformer
+from gabctl.tokenizer.texts import shared_length
 
 
 class _Fork(NamedTuple):
@@ -40,7 +41,13 @@ class JoinedPairs(list[Document]):
         self.longest_row, cut = longest_row or 2 * context + 1, 0
         for place, pair in enumerate(pairs):
             sides, most = (pair.chosen, pair.rejected), context + 1
-            fork = min(common_length(pair.chosen[0], pair.rejected[0]), *(int(side[1].argmax()) for side in sides)) - 1
+            fork = (
+                min(
+                    shared_length(pair.chosen[0].data, pair.rejected[0].data),
+                    *(int(side[1].argmax()) for side in sides),
+                )
+                - 1
+            )
             if sum(len(_side(side, most)[0]) for side in sides) - fork - 1 > self.longest_row:
                 most = min((self.longest_row + 1 + fork) // 2, most)
             (chosen, in_chosen), (rejected, in_rejected) = (_side(side, most) for side in sides)

@@ -11,7 +11,7 @@ import numpy as np
 
 from gabctl.data.corpus.inputs import find_inputs
 from gabctl.data.corpus.pipeline import Corpus
-from gabctl.data.corpus.records import Pair, Reading
+from gabctl.data.corpus.records import Pair, Reading, read_alike
 from gabctl.data.corpus.thread_pool import ThreadPool
 from gabctl.data.shards.folder import Continuation, Document
 from gabctl.errors import InputError
@@ -67,6 +67,7 @@ def read_pairs(inputs: Sequence[str | Path], vocabulary: Vocabulary, reading: Re
     pairs = list(_prepared(inputs, replace(reading, chat=True, pairs=True), vocabulary))
     if any(isinstance(read, Chat) for read in pairs):
         raise InputError('running text holds no pairs. Use records with "prompt", "chosen" and "rejected".')
+    pairs = read_alike(pairs)
     if plain := sum(pair.plain for pair in pairs):
         log.info(f"{plain:,} of {len(pairs):,} pairs are read as running text, with no chat template added.")
     return pairs

@@ -74,7 +74,7 @@ class Method(ABC):
     It keeps nothing from step to step, so that a step follows from the weights, the seed and its `Turn` alone.
     """
 
-    tunes: ClassVar[bool] = True  # it needs a starting model, is measured before the first step, and makes a chat model
+    tunes: ClassVar[bool] = True  # it needs a starting model, and is measured before the first step
     table: ClassVar[str] = ""  # its own table of the recipe
     defaults: ClassVar[Tables] = {}  # for keys that the recipe leaves out
     shown: tuple[str, ...] = "loss", "val_loss"  # the metrics for the progress bar and the result
@@ -83,6 +83,7 @@ class Method(ABC):
     even_steps: ClassVar[bool] = True  # each has about `tokens_per_step`, so that progress can count tokens
 
     data: Data
+    teaches_chat = True  # if it tunes. Otherwise the model is a chat model only if it was one
     tokens = ASSUMED_TOKENS  # in one pass over the data, once it is planned
     held_bytes = 0  # the memory that it takes beside the model that is trained
 

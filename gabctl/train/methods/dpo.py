@@ -61,7 +61,8 @@ class Dpo(Method):
         held = held_out_prompts([pair.prompt for pair in pairs], fraction)
         self._splits = [[pair for pair, own in zip(pairs, held, strict=True) if own == side] for side in (False, True)]
         self.data = Data(with_absolute_files(recipe.data, files), tuple(map(_fingerprint, self._splits)))
-        if not all(pair.plain for pair in pairs) and vocabulary.template.improvised:
+        self.teaches_chat = not all(pair.plain for pair in pairs)
+        if self.teaches_chat and vocabulary.template.improvised:
             advice = "was never tuned to chat, and dpo only shifts what a model does already. Run `finetune` first."
             sources.notes.append((logging.WARNING, f"{recipe.train.start} {advice}"))
 

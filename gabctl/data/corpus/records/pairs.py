@@ -14,10 +14,14 @@ from gabctl.data.corpus.records.messages import is_message
 from gabctl.data.corpus.records.reading import Reading
 from gabctl.data.corpus.records.values import BadRecord, LeftOut, as_json, as_text, is_empty
 from gabctl.tokenizer import Chat, Message, Vocabulary
+from gabctl.tokenizer.texts import shared_length
 
 type Side = tuple[np.ndarray, np.ndarray]  # the ids of a prompt and a reply, and which of them are the reply's
 
-_WRITTEN_MESSAGES = re.compile(r"""\s*\[\s*\{\s*['"](role|content|from)['"]""")  # as a table's cell holds them
+# A list whose objects have a role and a content, in either order.
+_WRITTEN_MESSAGES = re.compile(
+    r"""\s*\[\s*\{\s*['"]((role|from)\W+\w+\W+(content|value)|(content|value)\b.*['"](role|from))['"]""", re.DOTALL
+)
 
 
 class Pair(NamedTuple):
@@ -25,12 +29,7 @@ class Pair(NamedTuple):
     chosen: Side
     rejected: Side
     plain: bool = False  # it is running text, outside the chat template
-
-
-def common_length(first: np.ndarray, second: np.ndarray) -> int:
-    """How many ids both begin with."""
-    size = min(len(first), len(second))
-    return int(np.append(first[:size] != second[:size], True).argmax())
+    as_chat: Pair | None = None  # for running text that may as well be a question and its replies
 
 
 def _running_text(record: dict[str, Any], layout: Layout, vocabulary: Vocabulary) -> tuple[str, ...] | None:
@@ -68,7 +67,8 @@ def _text_pair(prompt: str, chosen: str, rejected: str, vocabulary: Vocabulary) 
         return np.array([*ids, end] if is_open else ids, np.int32)
 
     sides = [encode(prompt + reply, closed=True) for reply in (chosen, rejected)]
-    common = min(common_length(encode(prompt, closed=False) if prompt else sides[0], side) for side in sides)
+    opening = encode(prompt, closed=False) if prompt else sides[0]
+    common = min(shared_length(opening.data, side.data) for side in sides)
     if common <= (0 if prompt else len(vocabulary.start_ids)):
         raise BadRecord("the two sides do not begin with a prompt. Name the question's field with --prompt-field")
     first, second = ((ids, np.arange(len(ids)) >= common) for ids in sides)
@@ -80,7 +80,7 @@ def _chat_pair(chosen: Chat, rejected: Chat, vocabulary: Vocabulary) -> Pair:
     first, second = ([changed(message, scored=True) for message in chat.messages] for chat in (chosen, rejected))
     common = next((index for index, (one, other) in enumerate(zip(first, second, strict=False)) if one != other), None)
     if common is None:
-        raise LeftOut("whose replies are the same")
+        raise LeftOut("whose replies are the same" if first == second else "in which one side only adds turns")
     if not first[common].role == second[common].role == "assistant":
         raise BadRecord("the two sides have different prompts. Give both the same messages before the reply")
     prompt = [changed(message, scored=message.role != "assistant") for message in first[:common]]
@@ -90,19 +90,35 @@ def _chat_pair(chosen: Chat, rejected: Chat, vocabulary: Vocabulary) -> Pair:
     return Pair("\n".join(message.content.strip() for message in prompt), one, other)
 
 
+def _messages_or_text(value: Any, name: str) -> Any:
+    """A table's cell holds a list of messages as JSON. A reply may be JSON of another kind."""
+    if type(value) is str and _WRITTEN_MESSAGES.match(value) and is_message((listed := as_json(value, name))[0]):
+        return listed
+    return value
+
+
 def read_pair(record: dict[str, Any], layout: Layout, reading: Reading, vocabulary: Vocabulary) -> Pair:
-    for name in *layout.question, str(layout.answer), str(layout.rejected):
-        written = type(record[name]) is str and _WRITTEN_MESSAGES.match(record[name])
-        if written and is_message((messages := as_json(record[name], name))[0]):
-            record = record | {name: messages}
-    if texts := _running_text(record, layout, vocabulary):
-        pair = _text_pair(texts[0], texts[1], texts[2], vocabulary)
-    else:
+    sides = str(layout.answer), str(layout.rejected)
+    record = record | {name: _messages_or_text(record[name], name) for name in (*layout.question, *sides)}
+
+    def as_chat() -> Pair:
         chosen, rejected = (
             read_conversation(record, layout._replace(answer=name), replace(reading, pairs=False, reply_field=name))
-            for name in (layout.answer, layout.rejected)
+            for name in sides
         )
-        pair = _chat_pair(chosen, rejected, vocabulary)
+        return _chat_pair(chosen, rejected, vocabulary)
+
+    texts = _running_text(record, layout, vocabulary)
+    pair = _text_pair(texts[0], texts[1], texts[2], vocabulary) if texts else as_chat()
     if np.array_equal(pair.chosen[0], pair.rejected[0]):
         raise LeftOut("whose replies are the same")
+    if texts and texts[0].strip() and vocabulary.can_chat and not texts[0].startswith(tuple(vocabulary.markers)):
+        return pair._replace(as_chat=as_chat())
     return pair
+
+
+def read_alike(pairs: list[Pair]) -> list[Pair]:
+    """A space before both replies makes no running text where most pairs are conversations, or ask a question."""
+    conversations = sum(not pair.plain or pair.prompt.rstrip().endswith("?") for pair in pairs)
+    is_chat = 2 * conversations >= len(pairs)
+    return [pair.as_chat if is_chat and pair.as_chat else pair._replace(as_chat=None) for pair in pairs]
