@@ -28,11 +28,11 @@ def use_device(device: Device) -> str:
     if wanted == "gpu" and not gpu_available():
         raise InputError("MLX finds no GPU here. Run `gabctl doctor` to see why, or pass --device cpu.")
     mx.set_default_device(mx.Device(mx.gpu if wanted != "cpu" and gpu_available() else mx.cpu))
-    limit_buffer_cache(0.25)
+    limit_buffer_cache()
     return current_device()
 
 
-def limit_buffer_cache(share: float) -> None:
+def limit_buffer_cache(share: float = 0.25) -> None:
     """MLX keeps freed buffers for reuse, and prompts of ever new lengths would fill a Mac's memory with them."""
     if working_set := mx.device_info().get("max_recommended_working_set_size"):
         mx.set_cache_limit(int(share * int(working_set)))

@@ -23,14 +23,15 @@ def test_tf32_is_on_for_bf16_work_alone_unless_the_user_has_chosen(monkeypatch):
     assert chosen == [("MLX_ENABLE_TF32", 1), ("MLX_ENABLE_TF32", 0)]
 
 
-def test_metal_s_buffer_cache_is_limited_except_in_training(monkeypatch):
+def test_metal_s_buffer_cache_is_limited_except_in_training(monkeypatch, uncompiled):
     limits = []
     monkeypatch.setattr(mx, "device_info", lambda: {"max_recommended_working_set_size": 1000})
     monkeypatch.setattr(mx, "set_cache_limit", limits.append)
     ops.use_device("cpu")
     with ops.use_definitions():
-        ops.accumulator(lambda weights: (mx.array(0.0), {}))
-    assert limits == [250, 1000]
+        ops.accumulator(lambda weights: (weights["w"].sum(), {}))({"w": mx.ones(2)}, {})
+        ops.decoder(lambda ids, _: ids)
+    assert limits == [250, 1000, 250]
 
 
 def test_on_cuda_a_checkpoint_is_written_from_copies(monkeypatch):

@@ -9,7 +9,7 @@ import mlx.core as mx
 import numpy as np
 
 from gabctl.ops.arguments import AttentionWeights, Cache, Continuations, Dropout, Rope, Rows, Sequences
-from gabctl.ops.backend import current_device, operation
+from gabctl.ops.backend import current_device, limit_buffer_cache, operation
 from gabctl.ops.definitions.decode_weights import decoding
 from gabctl.ops.definitions.dropout import drop
 from gabctl.ops.definitions.kv_cache import Layers, Row, Stack, stack_of
@@ -165,6 +165,7 @@ def copy_cache(cache: Cache, length: int) -> Cache:
 @operation
 def decoder(step: Callable[[mx.array, Continuations], mx.array]) -> Callable[[mx.array, Continuations], mx.array]:
     """Prepare a forward pass that is called again and again with one new token for each sequence, or a few."""
+    limit_buffer_cache()  # again, if training has lifted the limit
     kept: dict[Any, Any] = {}
 
     def run(ids: mx.array, lengths: mx.array, layers: Layers) -> tuple[mx.array, Layers]:

@@ -28,7 +28,6 @@ def accumulator(objective: Objective) -> Callable[..., tuple[Tree, Tree]]:
     `add` returns the report, and the gradients with the loss's added. The inputs are arrays or None, and each new shape
     compiles again. The objective may only hand its weights to the operations; whatever else it uses is frozen.
     """
-    limit_buffer_cache(1)  # steps repeat their shapes, so they reuse all that is kept
 
     @mx.compile
     def add(weights: Mapping[str, Weight], gradients: Tree, *inputs: Any) -> tuple[Tree, Tree]:
@@ -36,6 +35,7 @@ def accumulator(objective: Objective) -> Callable[..., tuple[Tree, Tree]]:
         return report, new | {name: gradient + new[name] for name, gradient in gradients.items()}
 
     def add_now(weights: Tree, gradients: Tree, *inputs: Any) -> tuple[Tree, Tree]:
+        limit_buffer_cache(1)  # steps repeat their shapes, so they reuse all that is kept
         result = add(weights, {name: g for name, g in gradients.items() if g is not _zero(g.shape)}, *inputs)
         gradients.clear()  # so that the new gradients can take over their buffers
         mx.async_eval(result)  # or every micro-batch's activations would be held at once
