@@ -1,5 +1,6 @@
 """Writing a grown or pruned model."""
 
+import logging
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +15,8 @@ from gabctl.formats.provenance import tuned_to_chat
 from gabctl.model import ModelConfig
 from gabctl.progress import ShowProgress
 
+log = logging.getLogger(__name__)
+
 
 class Destination:
     """A file for a model that is yet to be made from `source`. A wrong one is refused before the work."""
@@ -26,6 +29,8 @@ class Destination:
         with suppress(InputError):
             same_shape = path.is_file() and open_model_file(path).config == config
         check_output(path, force=force or same_shape, inputs=[*source.files, *map(Path, data)])
+        if same_shape and not force:
+            log.info(f"{path} exists, so the result is only compared with it. To replace it, stop and pass --force.")
 
     def write(self, model: StoredModel, dtype: ops.Dtype | None, progress: ShowProgress) -> bool:
         """False if it is there already. The source's recipe and scores stay behind: they describe another model."""

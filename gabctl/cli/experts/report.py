@@ -66,8 +66,8 @@ def print_usages(usages: list[Usage], block: int) -> None:
     columns, limit = shutil.get_terminal_size().columns, usages[0].overloaded_above
     for usage in usages:
         _print_heat_map(usage, usages[0], columns)
-    ends = [f"{edge:g}" for edge in (*_EDGES, limit)]
-    labels = [f"dead, to {ends[0]}", *(f"to {end}" for end in ends[1:]), "overloaded"]
-    print("Times an even load:", "  ".join(f"{_cell(level)} {label}" for level, label in enumerate(labels)))
+    ends = [*(edge for edge in _EDGES if edge < limit), limit]
+    keys = [f"{_cell(level)} {'to' if level else 'dead, to'} {end:g}" for level, end in enumerate(ends)]
+    print("Times an even load:", *keys, f"{_cell(-1)} overloaded", sep="  ")
     for usage in usages:
         _print_favourites(usage, block, columns)
