@@ -7,6 +7,7 @@ import pytest
 from gabctl import ops, threads
 from gabctl.ops.cpu.matmul.projection import Operand, Projection
 from gabctl.ops.cpu.matmul.rows import finish
+from gabctl.ops.cpu.runtime.pool import Pool
 from gabctl.ops.cpu.runtime.program import program
 from tests.conftest import FIXTURES, spawn
 
@@ -34,6 +35,24 @@ def test_a_long_program_keeps_its_order_while_it_grows_and_after_an_error(count)
     finally:
         threads.use(None)
     assert (x == 1 + (np.arange(256) < 200)).all()
+
+
+def test_kernels_still_run_after_an_interrupt_that_left_tasks_undone(monkeypatch):
+    def interrupted(pool):
+        raise KeyboardInterrupt
+
+    x, one = np.zeros((4, 64), np.float32), np.ones(64, np.float32)
+    threads.use(1)
+    try:
+        with pytest.raises(KeyboardInterrupt), program():
+            finish(x, bias=one)
+            monkeypatch.setattr(Pool, "finish", interrupted)
+        monkeypatch.undo()
+        with program():
+            finish(x, bias=one)
+    finally:
+        threads.use(None)
+    assert (x == 2).all()
 
 
 def test_a_model_runs_without_openmp_or_a_c_compiler():

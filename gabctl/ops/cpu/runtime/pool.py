@@ -138,6 +138,7 @@ class Pool:
         self.state = np.zeros(64, np.int64)
         self.state_address = self.state.ctypes.data
         self.scratch = empty(size, 0, np.uint8)
+        self.running: object = None  # owns the memory that the offered tasks use
         _offer.compile((types.int64,) * 3)
         _work.compile((types.int64,) * 3)
         self.sleep, self.wake = os.pipe()
@@ -157,12 +158,14 @@ class Pool:
         self.state[_STARTS] += 1
         self.state[_BASE], self.state[_PROGRAM] = self.state[_LIMIT] - done, stages.ctypes.data
 
-    def offer(self, tasks: int) -> None:
+    def offer(self, program: object, tasks: int) -> None:
         """Let the threads take the program's next tasks."""
+        self.running = program
         _offer(self.state_address, self.wake, tasks)
 
     def finish(self) -> None:
         _work(self.state_address, 0, self.sleep)
+        self.running = None
 
     def close(self) -> None:
         os.close(self.wake)
@@ -181,6 +184,8 @@ def claimed() -> Iterator[Pool]:
     global _pool
     with _lock:
         size = threads.count()
+        if _pool is not None and _pool.running is not None:  # Ctrl-C came just before the last `finish`
+            _pool.finish()
         if _pool is not None and _pool.size != size:
             _pool.close()
             _pool = None

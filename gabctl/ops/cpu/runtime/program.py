@@ -30,13 +30,13 @@ class Program:
         self._owners.append(owners)
         pool.write_stage(self._stages, count, function, self._tasks, self._tasks + tasks, self._after, arguments)
         self._tasks += tasks
-        self._threads.offer(tasks)
+        self._threads.offer(self, tasks)
 
     def run(self) -> None:
         """Run it again."""
         with pool.claimed() as threads:
             threads.start(self._stages, 0, self._scratch)
-            threads.offer(self._tasks)
+            threads.offer(self, self._tasks)
 
 
 current_program: ContextVar[Program] = ContextVar("program")
