@@ -24,8 +24,7 @@ def tuned_to_chat(file: ModelFile) -> bool | None:
     """None if that is not known, as after more pre-training of some other model."""
     run = Run.of(file.files[0])
     with suppress(InputError, OSError):  # the model is of use even if its run's record is not
-        if run:
-            identity = run.identity()
+        if run and (identity := run.identity()).kind != "dpo":  # which may have learnt from running text alone
             return True if identity.kind != "pretrain" else None if identity.start else False
     return file.provenance.tuned_to_chat
 
