@@ -78,7 +78,8 @@ def rows() -> list[Row]:
         for way, continuous in (("padded sampling", False), ("continuous batching", True))
     ]
     figure = Figure(f"{SMOLLM2_135M.title}: GRPO with LoRA", "replies/s", 5)
-    return [Row("grpo", [figure], Contender("gabctl", partial(_rate, _in_gabctl)), rivals, _largest, rounds=1)]
+    ours = Contender("gabctl", partial(_rate, _in_gabctl))
+    return [Row("grpo", [figure], ours, rivals, _largest, rounds=1, in_turn=True)]
 
 
 def main(arguments: list[str]) -> None:
