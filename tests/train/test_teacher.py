@@ -70,6 +70,14 @@ def test_a_run_goes_on_only_with_its_own_teacher(gabctl, tmp_path, pretrain, bas
     assert resolved(tmp_path / "whole")["train"]["teacher_share"] > 0
 
 
+def test_two_workers_learn_from_a_teacher_what_one_does(gabctl, tmp_path, pretrain, base):
+    line = *pretrain, "--teacher", base, *sets(train_steps=4, train_micro_tokens=32, train_precision="f32")
+    gabctl(*line, "-o", "one")
+    gabctl(*line, "-o", "two", "--workers", 2)
+    for key in "loss", "teacher_kl", "gradient_norm":
+        assert column(tmp_path / "two", key) == pytest.approx(column(tmp_path / "one", key), rel=1e-4)
+
+
 def test_an_unfit_teacher_is_refused(gabctl, tmp_path, pretrain, base, tiny):
     assert "context is 32" in gabctl(*pretrain, "--teacher", base, *sets(model_context=64), status=2).stderr
     assert "no teacher" in gabctl(*pretrain, *sets(train_teacher_share=1), status=2).stderr
