@@ -18,6 +18,7 @@ from gabctl.ops.weights import Weight
 type Objective = Callable[..., tuple[mx.array, Tree]]
 
 _SMALL = 2**19  # elements
+_ROW = 1024  # one long float32 sum would lose its small terms
 _IDLE = 1, 1, 1, 0, 1  # AdamW's coefficients after the first, for an update that changes nothing
 
 
@@ -50,7 +51,8 @@ def squared_norm(tree: Tree) -> Scalar:
     rows = [array.reshape(-1, 1, array.shape[-1]) for array in tree.values() if array.size > _SMALL]
     squares = [(row @ row.swapaxes(1, 2)).flatten() for row in rows]
     if small := [array.flatten() for array in tree.values() if array.size <= _SMALL]:
-        squares.append(mx.concatenate(small).square())
+        filler = mx.zeros(-sum(array.size for array in small) % _ROW)
+        squares.append(mx.concatenate([*small, filler]).reshape(-1, _ROW).square().sum(axis=1))
     return mx.concatenate(squares).sum()
 
 
