@@ -13,6 +13,7 @@ from gabctl.data.batches.pairs import JoinedPairs, PairBlocks, reply_logprobs
 from gabctl.formats import load_model, read_model
 from gabctl.model import Batch
 from gabctl.train import reference
+from tests.conftest import spawn
 from tests.train.conftest import (
     SUBJECTS,
     THINGS,
@@ -215,7 +216,7 @@ def test_other_families_start_at_ln_2_whatever_their_dropout(gabctl, tmp_path, p
 
 
 def test_two_workers_learn_what_one_does(gabctl, tmp_path, dpo, whole):
-    gabctl(*dpo, "-o", "run", "--workers", 2)
+    spawn(*dpo, "-o", "run", "--workers", 2)
     assert column(tmp_path / "run", "loss")[1:] == pytest.approx(column(whole, "loss")[1:], abs=1e-3)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from gabctl import ops
+from tests.conftest import spawn
 from tests.train.conftest import column, resolved, sets, shard, tensor_bytes
 
 
@@ -73,7 +74,7 @@ def test_a_run_goes_on_only_with_its_own_teacher(gabctl, tmp_path, pretrain, bas
 def test_two_workers_learn_from_a_teacher_what_one_does(gabctl, tmp_path, pretrain, base):
     line = *pretrain, "--teacher", base, *sets(train_steps=4, train_micro_tokens=32, train_precision="f32")
     gabctl(*line, "-o", "one")
-    gabctl(*line, "-o", "two", "--workers", 2)
+    spawn(*line, "-o", "two", "--workers", 2)
     for key in "loss", "teacher_kl", "gradient_norm":
         assert column(tmp_path / "two", key) == pytest.approx(column(tmp_path / "one", key), rel=1e-4)
 
