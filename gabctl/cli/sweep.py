@@ -160,7 +160,7 @@ def sweep(
         if not (outcome and outcome.finished):
             again = "Run the same command" + " without --restart" * restart
             output.say(f"Stopped in run {number} of {len(runs)}. {again} to resume.")
-            raise typer.Exit(130 if outcome and outcome.interrupted else 0)
+            raise typer.Exit(train.INTERRUPTED if outcome and outcome.interrupted else 0)
         stop_after = stop_after and stop_after - outcome.steps_run
         trials.append(Trial.finished(values, place))
     _show(ranking(trials), as_json)

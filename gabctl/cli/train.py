@@ -33,7 +33,7 @@ EXAMPLES = {
     "gabctl finetune finetune --from runs/mini --data data/chat -o runs/chat",
     "dpo": "gabctl dpo --from HuggingFaceTB/SmolLM2-135M-Instruct --data pairs.jsonl -o runs/brief",
 }
-_INTERRUPTED = 130
+INTERRUPTED = 130
 
 RecipeArgument = Annotated[
     str | None,
@@ -205,7 +205,7 @@ def training_command(kind: Kind, summary: str, flags: Callable[..., OwnFlags], d
             if not outcome.finished:
                 output.say(f"Stopped after step {outcome.step:,} of {steps:,}. Run the same command to resume.")
         if outcome.interrupted:
-            raise typer.Exit(_INTERRUPTED)
+            raise typer.Exit(INTERRUPTED)
 
     command.__doc__ = summary
     return command

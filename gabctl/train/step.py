@@ -1,7 +1,7 @@
 """One training step: micro-batches, the sum over workers, clipping and the update."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -65,11 +65,6 @@ class Trainer:
     def model(self) -> Transformer:
         """Over the weights themselves, so it is good only until the next step."""
         return self._model(self.weights)
-
-    @property
-    def assembled(self) -> Mapping[str, ops.Weight]:
-        """The whole model's weights, frozen and trained."""
-        return self._assemble(self.weights)
 
     def starting_model(self) -> Transformer:
         """As it was before the first step, to the bit."""
